@@ -1,0 +1,20 @@
+"""Mixture-of-Experts translation models for unmodified fairseq.
+
+Shapes throughout: T tokens, D model width, F hidden width, E experts, K choices a token,
+B sentences, L sentence length, H heads, V vocabulary.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fairseq_moe.moe import MoEConfig, MoELayer, Routing, balance_loss, z_loss
+
+__all__ = ["MoEConfig", "MoELayer", "Routing", "balance_loss", "z_loss"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `fairseq-moe --help` does not wait for torch.
+    if name in __all__:
+        return getattr(import_module("fairseq_moe.moe"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,71 @@
+"""Makes fairseq 0.12.2's mixed-precision flags work on a CPU or a GPU, and across a resume."""
+
+import sys
+from argparse import Namespace
+from typing import Any
+
+import torch
+from fairseq import metrics, options
+from fairseq.optim import FP16Optimizer
+from fairseq.trainer import Trainer
+
+from fairseq_moe.compat.patching import Function, around
+
+
+@around(options, "parse_args_and_arch")
+def _bf16_is_no_tpu_request(
+    parse: Function, parser: Any, input_args: list[str] | None = None, *args: Any, **kwargs: Any
+) -> Any:
+    parsed = parse(parser, input_args, *args, **kwargs)
+    settings = parsed if isinstance(parsed, Namespace) else parsed[0]
+    words = sys.argv if input_args is None else input_args
+    if getattr(settings, "tpu", False) and "--tpu" not in words:
+        settings.tpu = False
+    return parsed
+
+
+@around(Trainer, "__init__")
+def _complete_precision_settings(
+    init: Function, trainer: Any, cfg: Any, *args: Any, **kwargs: Any
+) -> None:
+    if not isinstance(cfg, Namespace):
+        # The command line implies these; fairseq-hydra-train would silently stay in fp32.
+        cfg.common.fp16 |= cfg.common.memory_efficient_fp16
+        cfg.common.bf16 |= cfg.common.memory_efficient_bf16
+    init(trainer, cfg, *args, **kwargs)
+    if not trainer.cuda:
+        # Flat master weights are looked up by CUDA device.
+        trainer.cfg.common.fp16_no_flatten_grads = True
+
+
+@around(Trainer, "train_step")
+@metrics.aggregate("train")
+def _skip_overflow_without_cuda(step: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """fairseq's handler for an fp16 overflow calls `.cuda()`; finish what it was doing."""
+    try:
+        # Bypass its own `metrics.aggregate`, which an exception would leave open.
+        return step.__wrapped__(trainer, *args, **kwargs)
+    except (AssertionError, RuntimeError) as error:
+        if trainer.cuda or not isinstance(error.__context__, OverflowError):
+            raise
+    trainer.zero_grad()
+    loss_scale = trainer.optimizer.scaler.loss_scale
+    metrics.log_scalar("loss_scale", loss_scale, priority=700, round=4, weight=0)
+    metrics.log_stop_time("train_wall")
+    return None
+
+
+@around(FP16Optimizer, "state_dict")
+def _save_master_weights(state_dict: Function, optimizer: Any) -> dict:
+    """Without the fp32 weights, a resumed run restarts from their rounded copies."""
+    return state_dict(optimizer) | {"master_weights": [p.detach() for p in optimizer.params]}
+
+
+@around(FP16Optimizer, "load_state_dict")
+def _load_master_weights(load: Function, optimizer: Any, state: dict, *args: Any) -> None:
+    load(optimizer, state, *args)
+    half = optimizer.fp16_params[0].dtype
+    for master, saved in zip(optimizer.params, state.get("master_weights", ()), strict=False):
+        saved = saved.to(master.device)
+        # Where someone has edited the checkpoint's model, the edit wins.
+        master.data.copy_(torch.where(saved.to(half) == master, saved, master))

@@ -1,0 +1,44 @@
+"""Lets fairseq 0.12.2 and hydra 1.0 be imported on Python 3.11 and later.
+
+Both use dataclass instances as field defaults, which Python now refuses unless they are hashable.
+The commands import fairseq before they read `--user-dir`, so setup.py installs this file as a
+top-level module that a .pth file runs in every Python process. It must import nothing until
+fairseq or hydra is asked for.
+"""
+
+import sys
+
+PACKAGES = ("fairseq", "hydra")
+# Both import omegaconf first, which tells on them where another finder (pytest's) loads them.
+TRIGGERS = (*PACKAGES, "omegaconf")
+
+
+def _make_their_dataclasses_hashable() -> None:
+    import dataclasses
+
+    process_class = dataclasses._process_class  # type: ignore[attr-defined]
+
+    def process_and_repair(cls: type, *args: object, **kwargs: object) -> object:
+        result = process_class(cls, *args, **kwargs)
+        if result.__module__.partition(".")[0] in PACKAGES and result.__hash__ is None:
+            result.__hash__ = object.__hash__
+        return result
+
+    dataclasses._process_class = process_and_repair  # type: ignore[attr-defined]
+
+
+class _ImportWatcher:
+    """A finder that finds nothing: it only notices the first import of either package."""
+
+    repaired = False
+
+    @classmethod
+    def find_spec(cls, name: str, path: object = None, target: object = None) -> None:
+        if name in TRIGGERS and not cls.repaired:
+            cls.repaired = True
+            _make_their_dataclasses_hashable()
+
+
+def install() -> None:
+    if sys.version_info >= (3, 11) and _ImportWatcher not in sys.meta_path:
+        sys.meta_path.insert(0, _ImportWatcher)

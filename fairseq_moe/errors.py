@@ -1,0 +1,22 @@
+"""The error for a setting that cannot work."""
+
+from collections.abc import Collection
+
+
+class SettingError(ValueError):
+    """Its message is one sentence that names the flag and the fix."""
+
+
+def flag(name: str) -> str:
+    """The command-line spelling of a setting."""
+    return "--" + name.replace("_", "-")
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise SettingError(f"{flag(name)} cannot be {value!r}; use one of {', '.join(choices)}.")
+
+
+def require_at_least(name: str, value: float, minimum: int) -> None:
+    if not minimum <= value < float("inf"):
+        raise SettingError(f"{flag(name)} cannot be {value}; set it to {minimum} or more.")
