@@ -1,0 +1,1 @@
+"""The heavy operations, and the only place that asks which hardware they run on."""

@@ -1,0 +1,55 @@
+"""Two ways to carry tokens (T, D) to their experts and combine the results (T, D)."""
+
+from collections.abc import Callable
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fairseq_moe.kernels.precision import einsum
+from fairseq_moe.moe.capacity import queue_positions
+from fairseq_moe.moe.routing import Routing, count_by_expert
+
+RunExperts = Callable[[Tensor, list[int]], Tensor]
+
+# The one-hot masks are quadratic in the size of a group, and so linear in the batch.
+EINSUM_GROUP_SIZE = 128
+
+
+def sorted_dispatch(tokens: Tensor, routing: Routing, experts: RunExperts) -> Tensor:
+    """Sort the choices by expert, so that each expert reads one run of rows."""
+    top_k = routing.assignments.size(1)
+    order = routing.assignments.flatten().argsort(stable=True)
+    sizes = count_by_expert(routing.assignments, routing.expert_count).tolist()
+    outputs = experts(tokens[order // top_k], sizes)
+    outputs = outputs[order.argsort()].unflatten(0, (-1, top_k))
+    return (outputs * routing.weights.unsqueeze(-1)).sum(1).to(tokens.dtype)
+
+
+def einsum_dispatch(tokens: Tensor, routing: Routing, experts: RunExperts) -> Tensor:
+    """GShard's one-hot dispatch: b groups of n tokens, e experts with c slots in each group."""
+    token_count, expert_count = routing.token_count, routing.expert_count
+    group_size = max(1, min(token_count, EINSUM_GROUP_SIZE))
+
+    def in_groups(per_token: Tensor, filler: int) -> Tensor:
+        filled = F.pad(per_token, (0, 0, 0, -token_count % group_size), value=filler)
+        return filled.unflatten(0, (-1, group_size))
+
+    assignments = in_groups(routing.assignments, expert_count)
+    taken = assignments < expert_count
+    positions = queue_positions(assignments.flatten(1)).view_as(assignments) * taken
+    slots = int(positions.max()) + 1 if token_count else 1
+    cells = (assignments * slots + positions) * taken
+
+    def mask(values: Tensor) -> Tensor:
+        # In the activations' dtype: an fp32 mask fails against fp16 tokens.
+        empty = tokens.new_zeros(len(cells), group_size, expert_count * slots)
+        filled = empty.scatter_add(-1, cells, values.to(tokens.dtype))
+        return filled.unflatten(-1, (expert_count, slots))
+
+    inputs = einsum("bnd,bnec->ebcd", in_groups(tokens, 0), mask(taken))
+    outputs = experts(inputs.flatten(0, 2), [len(cells) * slots] * expert_count).view(inputs.shape)
+    combined = einsum("ebcd,bnec->bnd", outputs, mask(in_groups(routing.weights, 0)))
+    return combined.flatten(0, 1)[:token_count]
+
+
+DISPATCHES = {"auto": sorted_dispatch, "sorted": sorted_dispatch, "einsum": einsum_dispatch}
