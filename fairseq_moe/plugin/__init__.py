@@ -1,0 +1,23 @@
+"""Importing this package repairs fairseq and registers the model and the criterion with it."""
+
+import sys
+from typing import Any
+
+from fairseq_moe.compat import hydra_errors, precision, safe_loading, stock_transformer  # noqa: F401
+from fairseq_moe.compat.patching import Function, around
+from fairseq_moe.errors import SettingError
+from fairseq_moe.plugin import architectures, training  # noqa: F401
+from fairseq_moe.plugin.model import MoETransformerModel
+
+__all__ = ["MoETransformerModel"]
+
+
+@around(sys, "excepthook")
+def _report_settings_plainly(
+    report: Function, kind: type, error: BaseException, trace: Any
+) -> None:
+    """A bad flag needs its sentence, not a traceback through fairseq."""
+    if isinstance(error, SettingError):
+        print(f"error: {error}", file=sys.stderr)
+    else:
+        report(kind, error, trace)

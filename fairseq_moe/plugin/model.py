@@ -1,0 +1,86 @@
+"""`--arch moe_transformer`."""
+
+import re
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from typing import Any
+
+from fairseq.models import register_model
+from fairseq.models.transformer import TransformerConfig, TransformerModel, TransformerModelBase
+from torch import Tensor, nn
+
+from fairseq_moe.plugin.flags import ExpertPlan, add_flags
+from fairseq_moe.plugin.settings import apply_layers_to_keep, as_namespace
+from fairseq_moe.plugin.transformer.decoder import Decoder
+from fairseq_moe.plugin.transformer.encoder import Encoder
+
+NAME = "moe_transformer"
+
+# fairseq 0.12.2 saves a second, unused copy of these weights in each encoder layer.
+STOCK_DUPLICATE = re.compile(r"encoder\.layers\.\d+\.(in_proj|out_proj|fc1|fc2)_(weight|bias)")
+
+
+# Registered without a dataclass: with one, fairseq ignores flags such as --encoder-layers.
+@register_model(NAME)
+class MoETransformerModel(TransformerModelBase):
+    """fairseq's transformer, with experts for the feed-forward network of every Nth layer."""
+
+    def __init__(self, cfg: Any, encoder: Encoder, decoder: Decoder) -> None:
+        super().__init__(cfg, encoder, decoder)
+        self.plan: ExpertPlan = cfg.plan
+        self.moe_layer_names = [
+            stack.layer_name(index)
+            for stack in (encoder, decoder)
+            for index, moe in enumerate(self.plan.layers[stack.side])
+            if moe
+        ]
+
+    @classmethod
+    def add_args(cls, parser: ArgumentParser) -> None:
+        TransformerModel.add_args(parser)
+        add_flags(parser)
+
+    @classmethod
+    def build_model(cls, settings: Any, task: Any) -> "MoETransformerModel":
+        apply_layers_to_keep(settings)
+        args = as_namespace(settings)
+        # from_namespace would write keys such as encoder_moe_freq into the encoder's config.
+        stock_args = {key: value for key, value in vars(args).items() if "moe" not in key}
+        cfg = TransformerConfig.from_namespace(Namespace(**stock_args))
+        cfg.plan = ExpertPlan.from_args(args)
+        return super().build_model(cfg, task)
+
+    @classmethod
+    def build_encoder(cls, cfg: Any, dictionary: Any, embed_tokens: nn.Embedding) -> Encoder:
+        return Encoder(cfg, cfg.plan, dictionary, embed_tokens)
+
+    @classmethod
+    def build_decoder(cls, cfg: Any, dictionary: Any, embed_tokens: nn.Embedding) -> Decoder:
+        return Decoder(cfg, cfg.plan, dictionary, embed_tokens)
+
+    def forward(
+        self,
+        src_tokens: Tensor,
+        src_lengths: Tensor | None,
+        prev_output_tokens: Tensor,
+        return_all_hiddens: bool = True,
+        score: Callable[[Tensor, Tensor], Any] | None = None,
+        **decoder_options: Any,
+    ) -> tuple[Any, dict[str, Any]]:
+        """Logits (B, L, V), and fairseq's extras plus `routings`: a `Routing` by layer name.
+
+        `score(features, output_weight)` takes the place of the logits. A loss computed that way
+        is part of this call, where DistributedDataParallel can see the weight being used.
+        """
+        encoder_out = self.encoder(src_tokens)
+        if score is None:
+            decoder_options["return_all_hiddens"] = return_all_hiddens
+            return self.decoder(prev_output_tokens, encoder_out, **decoder_options)
+        features, extra = self.decoder(
+            prev_output_tokens, encoder_out, features_only=True, need_attn=False
+        )
+        return score(features, self.decoder.output_projection.weight), extra
+
+    def upgrade_state_dict_named(self, state_dict: dict[str, Tensor], name: str) -> None:
+        for key in list(filter(STOCK_DUPLICATE.search, state_dict)):
+            del state_dict[key]

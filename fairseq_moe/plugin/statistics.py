@@ -1,0 +1,69 @@
+"""The `moe_*` keys of fairseq's log."""
+
+from typing import Any
+
+import torch
+from fairseq import metrics
+from torch import Tensor
+
+from fairseq_moe.moe.routing import Routing, count_by_expert
+
+LOAD = "_moe_load"  # The underscore hides a meter from the log.
+PER_TOKEN = ("moe_gate_loss", "moe_z_loss", "moe_entropy")
+
+
+@torch.no_grad()
+def routing_statistics(
+    model: Any, routings: dict[str, Routing], gate_loss: Tensor, z_loss: Tensor
+) -> dict[str, Any]:
+    """Sums for one micro-batch. Their keys and shapes do not depend on which layers ran."""
+    expert_count = model.plan.moe.expert_count
+    load = gate_loss.new_zeros(len(model.moe_layer_names), expert_count, dtype=torch.int64)
+    entropy, dropped = torch.zeros_like(gate_loss), load.new_zeros(())
+    for name, routing in routings.items():
+        load[model.moe_layer_names.index(name)] = count_by_expert(routing.choices, expert_count)
+        entropy += torch.special.entr(routing.probabilities).sum()
+        dropped += (routing.assignments != routing.choices).sum()
+    return {
+        "moe_tokens": sum(routing.token_count for routing in routings.values()),
+        "moe_gate_loss": gate_loss.detach(),
+        "moe_z_loss": z_loss.detach(),
+        "moe_entropy": entropy,
+        "moe_dropped": dropped,
+        LOAD: load,
+    }
+
+
+def log_statistics(logging_outputs: list[dict[str, Any]]) -> None:
+    def total(key: str) -> Any:
+        return sum(log.get(key, 0) for log in logging_outputs)
+
+    if not (tokens := total("moe_tokens")):
+        return
+    for key in PER_TOKEN:
+        metrics.log_scalar(key, total(key) / tokens, tokens, priority=30, round=3)
+    load = total(LOAD)
+    metrics.log_scalar(
+        "moe_dropped", total("moe_dropped") / load.sum(), tokens, priority=30, round=4
+    )
+    for meters in metrics.get_active_aggregators():
+        if LOAD in meters and getattr(meters[LOAD].sum, "shape", load.shape) != load.shape:
+            meters[LOAD].reset()  # It was counting for another model.
+    metrics.log_scalar(LOAD, load)
+    metrics.log_derived("moe_max_load", _max_load, priority=31)
+    metrics.log_derived("moe_unused", _unused, priority=31)
+
+
+def _load_of_layers_that_ran(meters: Any) -> Tensor | None:
+    load = meters[LOAD].sum
+    return load[load.any(1)].double() if torch.is_tensor(load) else None
+
+
+def _max_load(meters: Any) -> float | None:
+    load = _load_of_layers_that_ran(meters)
+    return None if load is None else round((load.amax(1) / load.mean(1)).max().item(), 3)
+
+
+def _unused(meters: Any) -> int | None:
+    load = _load_of_layers_that_ran(meters)
+    return None if load is None else int((load == 0).sum())

@@ -1,0 +1,43 @@
+"""Hooks into fairseq's trainer, which act for `moe_transformer` alone."""
+
+from typing import Any
+
+from fairseq.trainer import Trainer
+
+from fairseq_moe.compat.patching import Function, around
+from fairseq_moe.errors import SettingError
+from fairseq_moe.plugin.criterion import NAME, MoECriterion, MoECriterionConfig
+
+
+@around(Trainer, "__init__")
+def _check_before_training(
+    init: Function,
+    trainer: Any,
+    cfg: Any,
+    task: Any,
+    model: Any,
+    criterion: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """The trainer is the first to see model and criterion together, with or without hydra."""
+    if getattr(model, "moe_layer_names", None):
+        _check_criterion(model, criterion)
+    init(trainer, cfg, task, model, criterion, *args, **kwargs)
+
+
+def _check_criterion(model: Any, criterion: Any) -> None:
+    balanced = model.plan.moe.balance_loss != "none"
+    if not isinstance(criterion, MoECriterion):
+        if balanced:
+            raise SettingError(
+                f"this --criterion would drop the balancing loss; use --criterion {NAME}, "
+                "or --moe-balance-loss none to train without it."
+            )
+    elif not balanced and criterion.gate_loss_weight not in (
+        0,
+        MoECriterionConfig.moe_gate_loss_wt,
+    ):
+        raise SettingError(
+            "--moe-gate-loss-wt does nothing with --moe-balance-loss none; drop one."
+        )

@@ -1,0 +1,1 @@
+"""fairseq's transformer, with its parameter names, computed on real tokens only."""

@@ -1,0 +1,32 @@
+"""Standard modules on our kernels."""
+
+from fairseq import utils
+from fairseq.modules import FairseqDropout
+from torch import Tensor, nn
+
+from fairseq_moe.kernels.linear import linear
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+class Dropout(FairseqDropout):
+    """Answers to `--retain-dropout`, under the module names of fairseq's transformer."""
+
+    @property
+    def rate(self) -> float:
+        return self.p if self.training or self.apply_during_inference else 0.0
+
+
+class Activation(nn.Module):
+    """What lies between the two linear maps of a feed-forward network."""
+
+    def __init__(self, name: str, dropout: Dropout) -> None:
+        super().__init__()
+        self.function = utils.get_activation_fn(name)
+        self.dropout = dropout
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.dropout(self.function(x))

@@ -1,0 +1,102 @@
+"""Runs fairseq's real commands, each in its own process."""
+
+import json
+import multiprocessing
+import os
+import re
+import shlex
+import sys
+import tempfile
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+USER_DIR = ROOT / "user_dir"
+BIN = Path(sys.executable).parent
+
+# Forking a server that has imported fairseq, but not the plugin, saves seconds a command.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["fairseq_cli.train", "torch._dynamo"])
+
+SMALL = """--encoder-layers 2 --decoder-layers 2 --encoder-embed-dim 32 --encoder-ffn-embed-dim 48
+    --encoder-attention-heads 2 --decoder-attention-heads 2 --share-all-embeddings"""
+MOE = f"""--arch moe_transformer_tiny {SMALL} --moe-expert-count 4
+    --criterion moe_label_smoothed_cross_entropy"""
+STOCK = f"--arch transformer {SMALL} --criterion label_smoothed_cross_entropy"
+TRAINING = """--optimizer adam --lr 0.005 --max-tokens 400 --no-epoch-checkpoints --num-workers 0
+    --log-format json --log-interval 1"""
+
+
+@dataclass
+class Result:
+    code: int
+    output: str
+
+    def logs(self, tag):
+        lines = [
+            line for line in self.output.splitlines() if re.search(rf"[ \[]{tag}\b[^{{]*{{\"", line)
+        ]
+        return [json.loads(line[line.index("{") :]) for line in lines]
+
+    def series(self, key="loss"):
+        return [float(log[key]) for log in self.logs("train_inner") if key in log]
+
+    def rows(self, prefix):
+        """The fields of fairseq-generate's lines with that prefix, by sentence."""
+        rows = [line.split("\t") for line in self.output.splitlines() if line[:2] == f"{prefix}-"]
+        return [row[1:] for row in sorted(rows, key=lambda row: int(row[0][2:]))]
+
+    @property
+    def translations(self):
+        return [text for _, text in self.rows("H")]
+
+
+def _run_in_child(command, arguments, folder, cwd, prepare):
+    os.chdir(cwd or folder)
+    output = os.open(Path(folder, "output"), os.O_WRONLY | os.O_CREAT)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.dup2(os.open(Path(folder, "input"), os.O_RDONLY), 0)
+    sys.stdin = os.fdopen(0)
+    sys.argv = [f"fairseq-{command}", *arguments]
+    try:
+        prepare and prepare()
+        import_module(f"fairseq_cli.{command}").cli_main()
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        sys.exit(1)
+
+
+def start(command, flags, stdin="", cwd=None, prepare=None):
+    """Start a command, and return a function that waits for its Result."""
+    folder = tempfile.TemporaryDirectory()
+    Path(folder.name, "input").write_text(stdin)
+    arguments = (command, shlex.split(flags), folder.name, cwd, prepare)
+    process = PROCESSES.Process(target=_run_in_child, args=arguments)
+    process.start()
+
+    def wait(timeout=240, check=True):
+        process.join(timeout)
+        process.kill()
+        with folder:
+            result = Result(process.exitcode, Path(folder.name, "output").read_text())
+        assert result.code is not None, f"timed out:\n{result.output[-3000:]}"
+        assert not check or result.code == 0, result.output[-3000:]
+        return result
+
+    return wait
+
+
+def run(command, flags, check=True, **options):
+    return start(command, flags, **options)(check=check)
+
+
+def train(data, folder, flags, model=MOE, **options):
+    flags = f"{data} --user-dir {USER_DIR} --save-dir {folder} {model} {TRAINING} {flags}"
+    return run("train", flags, **options)
+
+
+def generate(data, checkpoint, flags="", **options):
+    flags = f"{data} --user-dir {USER_DIR} --path {checkpoint} --max-len-b 30 {flags}"
+    return run("generate", flags + " --num-workers 0", **options)

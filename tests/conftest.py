@@ -1,0 +1,31 @@
+import pytest
+import torch
+
+from fairseq_moe.cli.grammar import corpus, write_corpus
+from tests.commands import run, train
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """A small binarised corpus. The text files lie beside it."""
+    folder = tmp_path_factory.mktemp("corpus")
+    write_corpus(corpus({"train": 1500, "valid": 24, "test": 40}), folder)
+    flags = "-s en -t de --joined-dictionary --trainpref train --validpref valid --testpref test"
+    run("preprocess", f"{flags} --destdir bin", cwd=folder)
+    return folder / "bin"
+
+
+@pytest.fixture(scope="session")
+def trained(data, tmp_path_factory):
+    """The checkpoint of a model that has learnt a little, saved with --eval-bleu meters."""
+    folder = tmp_path_factory.mktemp("trained")
+    flags = """--max-update 150 --dropout 0 --label-smoothing 0.1 --eval-bleu --validate-interval 9
+        --save-interval 9 --eval-bleu-args '{"beam": 2, "max_len_b": 30}'"""
+    result = train(data, folder, flags)
+    assert float(result.logs("valid")[-1]["valid_bleu"]) > 1
+    return folder / "checkpoint_last.pt"

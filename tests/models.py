@@ -1,0 +1,69 @@
+"""Builds models, criteria and batches in this process, from real command-line flags."""
+
+import shlex
+from types import SimpleNamespace
+
+import torch
+from fairseq import criterions, models, options
+from fairseq.data import Dictionary
+from fairseq.data.language_pair_dataset import collate
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from fairseq.tasks.translation import TranslationConfig, TranslationTask
+
+import fairseq_moe.plugin  # noqa: F401
+from tests.commands import MOE
+
+PAD, EOS = 1, 2
+
+
+def dictionary(words=36):
+    result = Dictionary()
+    for index in range(words):
+        result.add_symbol(f"w{index}")
+    return result
+
+
+def parse(flags="", model=MOE):
+    words = shlex.split(f"data {model} --dropout 0 {flags}")
+    return options.parse_args_and_arch(options.get_training_parser(), words)
+
+
+def build(flags="", model=MOE, seed=0, words=36):
+    args = parse(flags, model)
+    task = TranslationTask(TranslationConfig(), dictionary(words), dictionary(words))
+    torch.manual_seed(seed)
+    return SimpleNamespace(
+        args=args,
+        task=task,
+        model=models.build_model(args, task),
+        criterion=criterions.build_criterion(args, task),
+    )
+
+
+def config(flags=""):
+    return convert_namespace_to_omegaconf(parse(flags))
+
+
+def sentences(count=5, seed=0, longest=9, words=36):
+    generator = torch.Generator().manual_seed(seed)
+
+    def sentence():
+        length = int(torch.randint(1, longest, (), generator=generator))
+        tokens = torch.randint(4, 4 + words, (length,), generator=generator)
+        return torch.cat([tokens, torch.tensor([EOS])])
+
+    return [{"id": index, "source": sentence(), "target": sentence()} for index in range(count)]
+
+
+def batch(pairs=None, left_source=True, left_target=False, width=None):
+    lengths = width and {"source": width, "target": width}
+    return collate(pairs or sentences(), PAD, EOS, left_source, left_target, pad_to_length=lengths)
+
+
+def loss_and_gradients(built, sample, seed=0):
+    built.model.zero_grad()
+    torch.manual_seed(seed)
+    loss, _, log = built.criterion(built.model, sample)
+    loss.backward()
+    named = built.model.named_parameters()
+    return loss.detach(), {name: p.grad for name, p in named if p.grad is not None}, log

@@ -1,0 +1,77 @@
+import math
+
+import pytest
+import torch
+from fairseq import metrics
+from torch.testing import assert_close
+
+from tests.commands import STOCK
+from tests.models import PAD, batch, build, loss_and_gradients
+
+
+def logged(built, *logs):
+    with metrics.aggregate(new_root=True) as meters:
+        built.criterion.reduce_metrics(logs)
+    return meters.get_smoothed_values()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["", "--label-smoothing 0.1 --sentence-avg", "--label-smoothing 0.3 --ignore-prefix-size 1"],
+)
+def test_cross_entropy_is_exactly_that_of_fairseq(flags):
+    flags += " --report-accuracy"
+    ours = build(f"{flags} --moe-gate-loss-wt 0", words=3)
+    stock = build(f"{flags} --criterion label_smoothed_cross_entropy", words=3)
+    sample = batch()
+    for tokens in (sample["target"], *list(sample["net_input"].values())[::2]):
+        tokens.clamp_(max=6)
+    actual, expected = loss_and_gradients(ours, sample), loss_and_gradients(stock, sample)
+    assert_close(actual[:2], expected[:2], atol=1e-4, rtol=1e-4)
+    for key, value in expected[2].items():
+        assert float(actual[2][key]) == pytest.approx(float(value), rel=1e-5), key
+
+
+@pytest.mark.parametrize(("method", "divisor"), [("average", 2), ("sum", 1)])
+def test_auxiliary_losses_join_the_gradient_but_not_the_logged_loss(method, divisor):
+    built = build(
+        f"--moe-gate-loss-wt 0.5 --moe-z-loss-wt 0.2 --moe-gate-loss-combine-method {method}"
+    )
+    sample = batch()
+    gate = z = entropy = tokens = 0
+    for routing in built.model(**sample["net_input"])[1]["routings"].values():
+        rows = routing.logits.softmax(1).tolist()
+        firsts = [row.index(max(row)) for row in rows]
+        gate += sum(4 * p * firsts.count(e) / len(rows) for row in rows for e, p in enumerate(row))
+        z += sum(math.log(sum(map(math.exp, row))) ** 2 for row in routing.logits.tolist())
+        entropy -= sum(p * math.log(p) for row in rows for p in row)
+        tokens += len(rows)
+    assert tokens == sample["ntokens"] + (sample["net_input"]["src_tokens"] != PAD).sum()
+
+    loss, _, log = loss_and_gradients(built, sample)
+    assert (loss - log["loss"]).item() == pytest.approx((0.5 * gate + 0.2 * z) / divisor, rel=1e-4)
+    values = logged(built, log, log)
+    actual = [values[key] for key in ("moe_gate_loss", "moe_z_loss", "moe_entropy", "moe_dropped")]
+    assert actual == pytest.approx([gate / tokens, z / tokens, entropy / tokens, 0], abs=1e-3)
+
+
+def test_layers_collapsed_on_different_experts_score_as_collapsed():
+    built = build(
+        "--moe-top1-expert --moe-capacity-factor 1 --encoder-normalize-before --decoder-normalize-before"
+    )
+    for expert, stack in enumerate((built.model.encoder, built.model.decoder)):
+        stack.layers[1].final_layer_norm.bias.data.fill_(1)
+        stack.layers[1].moe_layer.router.weight.data.zero_()[expert] = 1
+    values = logged(built, loss_and_gradients(built, batch())[2])
+    assert (values["moe_gate_loss"], values["moe_max_load"], values["moe_unused"]) == (4, 4, 6)
+    assert values["moe_dropped"] == pytest.approx(0.75, abs=0.03)
+
+
+def test_balance_loss_none_adds_nothing():
+    loss, _, log = loss_and_gradients(build("--moe-balance-loss none"), batch())
+    assert torch.equal(loss, log["loss"])
+
+
+def test_a_stock_model_gets_the_stock_loss():
+    ours = build("--criterion moe_label_smoothed_cross_entropy", STOCK)
+    assert_close(loss_and_gradients(ours, batch()), loss_and_gradients(build("", STOCK), batch()))

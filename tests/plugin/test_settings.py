@@ -1,0 +1,63 @@
+import pytest
+
+from fairseq_moe.errors import SettingError
+from tests.commands import generate, train
+from tests.models import build
+
+REFUSED = [
+    "--moe-top-k 5",
+    "--moe-top-k 0",
+    "--moe-expert-count 0",
+    "--moe-capacity-factor -1",
+    "--moe-capacity-factor nan",
+    "--moe-freq -1",
+    "--moe-freq 3",
+    "--decoder-moe-freq 3",
+    "--moe-expert-ffn-dim 0",
+    "--moe-top1-expert --moe-top-k 2",
+    "--moe-gate-loss-wt -1",
+    "--moe-z-loss-wt -1",
+    "--moe-gate-loss-combine-method mean",
+    "--encoder-attention-heads 5",
+    "--decoder-output-dim 8",
+    "--encoder-layers-to-keep 0,2",
+    "--adaptive-softmax-cutoff 10,20",
+    "--quant-noise-pq 0.1",
+    "--quant-noise-scalar 0.1",
+    "--base-layers 1",
+    "--cross-self-attention",
+    "--no-cross-attention",
+    "--encoder-xformers-att-config {}",
+]
+
+
+@pytest.mark.parametrize("flags", REFUSED)
+def test_a_bad_setting_is_refused_by_name(flags):
+    with pytest.raises(SettingError, match=flags.split()[0]):
+        build(flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "fix"),
+    [
+        ("--moe-top-k 5", "--moe-expert-count"),
+        ("--moe-expert-count 0", "1 or more"),
+        ("--moe-capacity-factor -1", "0 or more"),
+        ("--criterion label_smoothed_cross_entropy", "moe_label_smoothed_cross_entropy"),
+        ("--moe-gate-loss-wt 0.5 --moe-balance-loss none", "drop one"),
+    ],
+)
+def test_the_command_stops_before_training_with_one_sentence(data, tmp_path, flags, fix):
+    result = train(data, tmp_path, flags + " --max-update 1", check=False)
+    last_line = result.output.splitlines()[-1]
+    assert result.code != 0
+    assert last_line.startswith("error: ")
+    assert flags.split()[0] in last_line and fix in last_line
+    assert "Traceback" not in result.output and "begin training" not in result.output
+
+
+@pytest.mark.parametrize("override", ["{'moe_dispach': 'einsum'}", "{'moe_dispatch': 'fast'}"])
+def test_a_bad_override_is_refused(data, trained, override):
+    result = generate(data, trained, f'--model-overrides "{override}"', check=False)
+    assert result.code != 0
+    assert "dispatch" in result.output.splitlines()[-1]

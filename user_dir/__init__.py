@@ -1,0 +1,3 @@
+"""The folder for fairseq's `--user-dir`."""
+
+import fairseq_moe.plugin  # noqa: F401
