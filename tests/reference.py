@@ -1,4 +1,4 @@
-"""The oracle for every fast path: an MoE layer computed one token at a time, from the definitions."""
+"""The oracle for every fast path: an MoE layer computed one token at a time."""
 
 import math
 

@@ -12,7 +12,8 @@ pytestmark = pytest.mark.slow
 
 NEW_ENVIRONMENT = {
     "pip": f"{sys.executable} -m venv env && . env/bin/activate && pip install --upgrade pip",
-    "uv": f"""{sys.executable} -m venv tools && tools/bin/pip install uv && PATH=$PWD/tools/bin:$PATH
+    "uv": f"""{sys.executable} -m venv tools && tools/bin/pip install uv
+        PATH=$PWD/tools/bin:$PATH
         uv venv --python {sys.executable} env && . env/bin/activate""",
 }
 TARGETS = {
@@ -27,6 +28,7 @@ def test_install_train_and_translate(data, tmp_path, tool, kind):
     launcher = {"pip": "python -m pip", "uv": "uv pip"}[tool]
     route = re.search(rf'{launcher} install "pip<[\d.]+"', (ROOT / "README.md").read_text())[0]
     build, target = TARGETS[kind]
+    flags = " ".join(f"{MOE} {TRAINING}".split())
     script = f"""
         git clone --quiet {ROOT} clone
         {NEW_ENVIRONMENT[tool]}
@@ -34,7 +36,7 @@ def test_install_train_and_translate(data, tmp_path, tool, kind):
         {build}
         python -m pip install --constraint {ROOT}/constraints.txt {target}
         {"" if kind == "editable" else "mv clone elsewhere"}
-        fairseq-train {data} --user-dir "$(fairseq-moe path)" {" ".join(f"{MOE} {TRAINING}".split())} --max-update 2
+        fairseq-train {data} --user-dir "$(fairseq-moe path)" {flags} --max-update 2
         fairseq-hydra-train --config-dir "$(fairseq-moe path --configs)" --config-name tiny \\
             common.user_dir="$(fairseq-moe path)" task.data={data} \\
             optimization.max_update=2 checkpoint.save_dir=recipe

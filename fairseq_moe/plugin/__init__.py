@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from fairseq_moe.compat import hydra_errors, precision, safe_loading, stock_transformer  # noqa: F401
+from fairseq_moe.compat import error_reports, precision, safe_loading, stock_transformer  # noqa: F401
 from fairseq_moe.compat.patching import Function, around
 from fairseq_moe.errors import SettingError
 from fairseq_moe.plugin import architectures, training  # noqa: F401
@@ -17,7 +17,8 @@ def _report_settings_plainly(
     report: Function, kind: type, error: BaseException, trace: Any
 ) -> None:
     """A bad flag needs its sentence, not a traceback through fairseq."""
-    if isinstance(error, SettingError):
-        print(f"error: {error}", file=sys.stderr)
-    else:
-        report(kind, error, trace)
+    for cause in (error, error.__context__):  # The trainer wraps errors from loading a model.
+        if isinstance(cause, SettingError):
+            print(f"error: {cause}", file=sys.stderr)
+            return
+    report(kind, error, trace)

@@ -45,9 +45,11 @@ class MoECriterion(LabelSmoothedCrossEntropyCriterion):
         self.z_loss_weight = cfg.moe_z_loss_wt
         self.average_layers = method == "average"
 
-    def forward(self, model: Any, sample: dict[str, Any]) -> tuple[Tensor, int, dict[str, Any]]:
-        if not hasattr(model, "moe_layer_names"):
-            return super().forward(model, sample)
+    def forward(
+        self, model: Any, sample: dict[str, Any], reduce: bool = True
+    ) -> tuple[Tensor, int, dict[str, Any]]:
+        if not reduce:
+            raise ValueError("the balancing loss is a sum over the batch, so reduce must be true")
         target = sample["target"]
         scored, extra = model(**sample["net_input"], score=partial(self._score, target))
         sample_size = len(target) if self.sentence_avg else sample["ntokens"]

@@ -1,6 +1,5 @@
 """`--arch moe_transformer`."""
 
-import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import Any
@@ -10,14 +9,12 @@ from fairseq.models.transformer import TransformerConfig, TransformerModel, Tran
 from torch import Tensor, nn
 
 from fairseq_moe.plugin.flags import ExpertPlan, add_flags
-from fairseq_moe.plugin.settings import apply_layers_to_keep, as_namespace
+from fairseq_moe.plugin.settings import as_namespace, take_layers_to_keep
+from fairseq_moe.plugin.state import adapt_state
 from fairseq_moe.plugin.transformer.decoder import Decoder
 from fairseq_moe.plugin.transformer.encoder import Encoder
 
 NAME = "moe_transformer"
-
-# fairseq 0.12.2 saves a second, unused copy of these weights in each encoder layer.
-STOCK_DUPLICATE = re.compile(r"encoder\.layers\.\d+\.(in_proj|out_proj|fc1|fc2)_(weight|bias)")
 
 
 # Registered without a dataclass: with one, fairseq ignores flags such as --encoder-layers.
@@ -42,11 +39,12 @@ class MoETransformerModel(TransformerModelBase):
 
     @classmethod
     def build_model(cls, settings: Any, task: Any) -> "MoETransformerModel":
-        apply_layers_to_keep(settings)
+        layers_to_keep = take_layers_to_keep(settings)
         args = as_namespace(settings)
         # from_namespace would write keys such as encoder_moe_freq into the encoder's config.
         stock_args = {key: value for key, value in vars(args).items() if "moe" not in key}
         cfg = TransformerConfig.from_namespace(Namespace(**stock_args))
+        cfg.layers_to_keep = layers_to_keep
         cfg.plan = ExpertPlan.from_args(args)
         return super().build_model(cfg, task)
 
@@ -82,5 +80,4 @@ class MoETransformerModel(TransformerModelBase):
         return score(features, self.decoder.output_projection.weight), extra
 
     def upgrade_state_dict_named(self, state_dict: dict[str, Tensor], name: str) -> None:
-        for key in list(filter(STOCK_DUPLICATE.search, state_dict)):
-            del state_dict[key]
+        adapt_state(self, state_dict)

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from fairseq import checkpoint_utils
+from fairseq.dataclass.utils import eval_str_list
 from fairseq.models.transformer import TransformerModel
 from omegaconf import OmegaConf, open_dict
 
@@ -54,35 +55,33 @@ def complete(settings: Any, fill_sizes: Callable[[Namespace], None]) -> None:
         vars(args).setdefault(name, declared.default)
     fill_sizes(args)
     vars(args).setdefault("base_layers", 0)  # The trainer reads it when it saves.
-    for side in SIDES:
-        _spell_layers_to_keep(args, side)
     _refuse_unsupported(args)
     ExpertPlan.from_args(args)
     store(settings, vars(args))
 
 
-def apply_layers_to_keep(settings: Any) -> None:
-    """Pruning renumbers the layers, so remember where they were: that decides which are MoE."""
+def take_layers_to_keep(settings: Any) -> dict[str, list[int]]:
+    """Rewrite the settings as those of the pruned model, and return the layers that it keeps."""
     args = as_namespace(settings)
-    if not any(getattr(args, f"{side}_layers_to_keep", None) for side in SIDES):
-        return
-    for side in SIDES:
+    given = {side: getattr(args, f"{side}_layers_to_keep", None) for side in SIDES}
+    if not any(given.values()):
+        return {}
+    keep = {}
+    for side, wanted in given.items():
         origins = layer_origins(args, side)
-        # Given one side only, fairseq would discard every layer of the other.
-        keep = getattr(args, f"{side}_layers_to_keep", None) or ",".join(
-            map(str, range(len(origins)))
-        )
-        indices = sorted(map(int, keep.split(",")))
-        if not 0 <= indices[0] <= indices[-1] < len(origins):
+        keep[side] = sorted(eval_str_list(wanted or range(len(origins)), int))
+        if not set(keep[side]) <= set(range(len(origins))):
             raise SettingError(
-                f"--{side}-layers-to-keep {keep} names a layer that does not exist; "
+                f"--{side}-layers-to-keep names a layer that does not exist; "
                 f"use 0 to {len(origins) - 1}."
             )
-        kept = [origins[index] for index in indices]
+        # Pruning renumbers the layers, and their old places decide which of them are MoE.
+        kept = [origins[index] for index in keep[side]]
         store(
             settings,
-            {origins_key(side): kept, f"{side}_layers": len(kept), f"{side}_layers_to_keep": keep},
+            {origins_key(side): kept, f"{side}_layers": len(kept), f"{side}_layers_to_keep": None},
         )
+    return keep
 
 
 def store(settings: Any, values: dict[str, Any]) -> None:
@@ -96,22 +95,19 @@ def store(settings: Any, values: dict[str, Any]) -> None:
             settings[key] = value
 
 
-def _spell_layers_to_keep(args: Namespace, side: str) -> None:
-    """The parser gives a list, but fairseq's pruning reads a string."""
-    keep = getattr(args, f"{side}_layers_to_keep")
-    if isinstance(keep, int | list | tuple):
-        indices = [keep] if isinstance(keep, int) else keep
-        setattr(args, f"{side}_layers_to_keep", ",".join(map(str, indices)))
-
-
 @around(checkpoint_utils, "overwrite_args_by_name")
 def _check_overrides(overwrite: Function, cfg: Any, overrides: dict[str, Any]) -> None:
     """fairseq ignores a misspelt override, and any that a recipe's checkpoint does not hold."""
-    saved = vars(as_namespace(cfg.model)) if cfg.get("model") is not None else {}
-    if "moe_freq" in saved:
-        ours = {key: value for key, value in overrides.items() if "moe" in key.split("_")}
+    if getattr(cfg.get("model"), "moe_freq", None) is not None:
+        saved = vars(as_namespace(cfg.model))
+        ours = [key for key in overrides if "moe" in key.split("_")]
         _refuse_unknown(ours, {*OUR_KEYS, *saved, *vars(as_namespace(cfg.criterion))})
-        store(cfg.model, saved | {key: overrides[key] for key in _model_keys() & set(overrides)})
+        saved |= {key: overrides[key] for key in _model_keys() & set(overrides)}
+        if overrides.keys() & {"moe_top1_expert", "moe_top_k"} == {"moe_top_k"}:
+            saved["moe_top1_expert"] = False
+        elif overrides.get("moe_top1_expert"):
+            saved["moe_top_k"] = 1
+        store(cfg.model, saved)
     overwrite(cfg, overrides)
 
 

@@ -23,6 +23,8 @@ def _check_before_training(
     """The trainer is the first to see model and criterion together, with or without hydra."""
     if getattr(model, "moe_layer_names", None):
         _check_criterion(model, criterion)
+    elif isinstance(criterion, MoECriterion) and not hasattr(model, "moe_layer_names"):
+        raise SettingError(f"this --arch has no experts for {NAME}; use --arch moe_transformer.")
     init(trainer, cfg, task, model, criterion, *args, **kwargs)
 
 

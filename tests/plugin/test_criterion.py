@@ -5,7 +5,6 @@ import torch
 from fairseq import metrics
 from torch.testing import assert_close
 
-from tests.commands import STOCK
 from tests.models import PAD, batch, build, loss_and_gradients
 
 
@@ -57,7 +56,8 @@ def test_auxiliary_losses_join_the_gradient_but_not_the_logged_loss(method, divi
 
 def test_layers_collapsed_on_different_experts_score_as_collapsed():
     built = build(
-        "--moe-top1-expert --moe-capacity-factor 1 --encoder-normalize-before --decoder-normalize-before"
+        "--moe-top1-expert --moe-capacity-factor 1 "
+        "--encoder-normalize-before --decoder-normalize-before"
     )
     for expert, stack in enumerate((built.model.encoder, built.model.decoder)):
         stack.layers[1].final_layer_norm.bias.data.fill_(1)
@@ -70,8 +70,3 @@ def test_layers_collapsed_on_different_experts_score_as_collapsed():
 def test_balance_loss_none_adds_nothing():
     loss, _, log = loss_and_gradients(build("--moe-balance-loss none"), batch())
     assert torch.equal(loss, log["loss"])
-
-
-def test_a_stock_model_gets_the_stock_loss():
-    ours = build("--criterion moe_label_smoothed_cross_entropy", STOCK)
-    assert_close(loss_and_gradients(ours, batch()), loss_and_gradients(build("", STOCK), batch()))

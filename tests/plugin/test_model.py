@@ -36,7 +36,9 @@ def test_dense_model_is_the_stock_model(flags, left_target):
         assert torch.equal(parameter, initial[name]), "the same seed gives the same weights"
     for parameter in stock.model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
-    ours.model.load_state_dict(stock.model.state_dict())
+    state = stock.model.state_dict()
+    state.pop("decoder.embed_positions._float_tensor", None)  # As later fairseq versions do.
+    ours.model.load_state_dict(state)
 
     sample = batch(left_target=left_target)
     real = sample["target"] != PAD

@@ -1,7 +1,7 @@
 import pytest
 
 from fairseq_moe.errors import SettingError
-from tests.commands import generate, train
+from tests.commands import STOCK, generate, train
 from tests.models import build
 
 REFUSED = [
@@ -54,6 +54,16 @@ def test_the_command_stops_before_training_with_one_sentence(data, tmp_path, fla
     assert last_line.startswith("error: ")
     assert flags.split()[0] in last_line and fix in last_line
     assert "Traceback" not in result.output and "begin training" not in result.output
+
+
+def test_the_criterion_refuses_a_stock_architecture(data, tmp_path):
+    flags = "--criterion moe_label_smoothed_cross_entropy --max-update 1"
+    assert train(data, tmp_path, flags, STOCK, check=False).output.endswith("moe_transformer.\n")
+
+
+def test_dense_weights_for_an_moe_layer_are_refused(data, trained, tmp_path):
+    result = train(data, tmp_path, f"--finetune-from-model {trained} --moe-freq 1", check=False)
+    assert result.output.splitlines()[-1].startswith("error: the checkpoint's encoder.layers.0")
 
 
 @pytest.mark.parametrize("override", ["{'moe_dispach': 'einsum'}", "{'moe_dispatch': 'fast'}"])

@@ -115,17 +115,24 @@ def test_a_stock_criterion_works_without_a_balancing_loss(data, tmp_path):
 
 
 def test_pruned_layers_keep_their_kind_through_fine_tuning(data, trained, tmp_path):
-    flags = f"--finetune-from-model {trained} --encoder-layers-to-keep 1 --max-update 1"
-    train(data, tmp_path, flags)
+    flags = f"--finetune-from-model {trained} --encoder-layers-to-keep 1"
+    for stop in (1, 2):  # The second run resumes from a checkpoint that is pruned already.
+        assert len(train(data, tmp_path, f"{flags} --max-update {stop}").series()) == 1
     assert "encoder.layers.0.moe_layer.router.weight" in load(tmp_path)["model"]
     assert len(generate(data, tmp_path / "checkpoint_last.pt").translations) == 40
+
+
+def test_a_diverged_run_says_so(data, tmp_path):
+    result = train(data, tmp_path, "--lr 1e30 --max-update 9", check=False)
+    assert result.output.endswith("gradients are Nan/Inf\n")
 
 
 def hydra_train(data, folder, name, overrides, **options):
     flags = f"""--config-dir configs --config-name {name} task.data={data} dataset.max_tokens=100
         checkpoint.save_dir={folder} common.log_format=json common.log_interval=1
         optimization.max_update=2 optimization.update_freq=[1] dataset.num_workers=0
-        dataset.disable_validation=true {overrides}"""
+        dataset.disable_validation=true hydra.job_logging.handlers.file.filename={folder}/log
+        {overrides}"""
     return run("hydra_train", flags, cwd=ROOT, **options)
 
 

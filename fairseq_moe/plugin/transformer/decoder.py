@@ -28,7 +28,8 @@ class Decoder(Stack, FairseqIncrementalDecoder):
             self.project_out_dim = Linear(width, output_dim, bias=False)
             nn.init.xavier_uniform_(self.project_out_dim.weight)
         self.output_projection = Linear(output_dim, len(dictionary), bias=False)
-        if cfg.share_decoder_input_output_embed:
+        self.share_input_output_embed = cfg.share_decoder_input_output_embed
+        if self.share_input_output_embed:
             self.output_projection.weight = embed_tokens.weight
         else:
             nn.init.normal_(self.output_projection.weight, std=output_dim**-0.5)
