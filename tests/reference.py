@@ -50,4 +50,5 @@ def reference_moe(layer, tokens):
 def gradients(output, *inputs):
     """Gradients of a fixed, uneven weighting of `output`."""
     weighting = torch.arange(output.numel(), device=output.device).sin().view(output.shape)
+    weighting = (8 * weighting).round() / 8  # Exact in every dtype.
     return torch.autograd.grad((output * weighting).sum(), inputs, materialize_grads=True)

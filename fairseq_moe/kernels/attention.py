@@ -4,20 +4,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fairseq_moe.kernels.precision import no_autocast, widened
+from fairseq_moe.kernels.dropout import dropout
+from fairseq_moe.kernels.precision import HALF_DTYPES, no_autocast
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, dropout: float
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, dropout_rate: float
 ) -> Tensor:
     """(B, H, Q, d), (B, H, L, d), (B, H, L, d) -> (B, H, Q, d)
 
     `visible` broadcasts to (B, H, Q, L) and says which keys each query may read.
     """
+    if not query.is_cpu:
+        return F.scaled_dot_product_attention(query, key, value, visible, dropout_rate)
+    dtype = query.dtype
+    if dtype in HALF_DTYPES:  # Sentence-sized products are faster in fp32, even with bf16 hardware.
+        query, key, value = query.float(), key.float(), value.float()
     with no_autocast(query.device):
-        return F.scaled_dot_product_attention(
-            widened(query), widened(key), widened(value), visible, dropout
-        ).to(query.dtype)
+        if dropout_rate:
+            weights = dropout(attention_weights(query, key, visible), dropout_rate)
+            return (weights.to(value.dtype) @ value).to(dtype)
+        return F.scaled_dot_product_attention(query, key, value, visible).to(dtype)
 
 
 def attention_weights(query: Tensor, key: Tensor, visible: Tensor | None) -> Tensor:

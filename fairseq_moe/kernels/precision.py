@@ -1,9 +1,13 @@
 """Which dtype an operation takes, and which it computes in."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from fairseq_moe.kernels import hardware
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
@@ -23,9 +27,9 @@ def autocast(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def common_dtype(*operands: Tensor) -> torch.dtype:
+def common_dtype(*tensors: Tensor) -> torch.dtype:
     """Refuses mixed operands as CUDA does, so that an upcast on the CPU cannot hide them."""
-    dtypes = {operand.dtype for operand in operands}
+    dtypes = {tensor.dtype for tensor in tensors}
     if len(dtypes) > 1:
         raise TypeError(
             f"the operands of a product have unequal dtypes: {sorted(map(str, dtypes))}"
@@ -33,13 +37,24 @@ def common_dtype(*operands: Tensor) -> torch.dtype:
     return dtypes.pop()
 
 
+@contextmanager
+def operands(*tensors: Any) -> Iterator[list[Any]]:
+    """Apply autocast to the operands of a hand-written product, and suspend it for the product."""
+    cast = [None if tensor is None else autocast(tensor) for tensor in tensors]
+    common_dtype(*(tensor for tensor in cast if tensor is not None))
+    with no_autocast(tensors[0].device):
+        yield cast
+
+
 def widened(tensor: Tensor) -> Tensor:
-    """A CPU multiplies half-precision matrices fastest by way of fp32."""
-    return tensor.float() if tensor.is_cpu and tensor.dtype in HALF_DTYPES else tensor
+    """A CPU without instructions for a half-precision dtype multiplies it fastest as fp32."""
+    if tensor.dtype not in HALF_DTYPES or not tensor.is_cpu:
+        return tensor
+    return tensor if tensor.dtype == torch.bfloat16 and hardware.NATIVE_BF16 else tensor.float()
 
 
-def einsum(equation: str, *operands: Tensor) -> Tensor:
+def einsum(equation: str, *tensors: Tensor) -> Tensor:
     """`torch.einsum` in its operands' one dtype. Autocast does not reconcile them."""
-    dtype = common_dtype(*operands)
-    with no_autocast(operands[0].device):
-        return torch.einsum(equation, *map(widened, operands)).to(dtype)
+    dtype = common_dtype(*tensors)
+    with no_autocast(tensors[0].device):
+        return torch.einsum(equation, *map(widened, tensors)).to(dtype)

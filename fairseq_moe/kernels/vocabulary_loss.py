@@ -1,10 +1,17 @@
-"""The output projection and its label-smoothed cross-entropy."""
+"""The output projection and its label-smoothed cross-entropy, a few rows at a time.
 
-from typing import NamedTuple
+The gradient is computed with the loss, while each chunk of logits is still in the cache, so the
+(T, V) logits never exist.
+"""
 
+from typing import Any, NamedTuple
+
+import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-from fairseq_moe.kernels.linear import linear
+from fairseq_moe.kernels.precision import operands, widened
+from fairseq_moe.kernels.product import product
 
 
 class VocabularyLoss(NamedTuple):
@@ -20,9 +27,67 @@ def vocabulary_loss(
     features: Tensor, weight: Tensor, target: Tensor, smoothing: float, count_correct: bool
 ) -> VocabularyLoss:
     """(T, D), (V, D), (T). As in fairseq, each other word gets smoothing / (V - 1)."""
-    log_probabilities = linear(features, weight).float().log_softmax(-1)
-    nll_loss = -log_probabilities.gather(1, target[:, None]).sum()
-    floor = smoothing / (len(weight) - 1)
-    loss = (1 - smoothing - floor) * nll_loss - floor * log_probabilities.sum()
-    correct = (log_probabilities.argmax(1) == target).sum() if count_correct else None
-    return VocabularyLoss(loss, nll_loss.detach(), correct, len(target))
+    with operands(features, weight) as cast:
+        options = smoothing, count_correct, torch.is_grad_enabled()
+        loss, nll_loss, correct = _ChunkedLoss.apply(*cast, target, *options)
+    return VocabularyLoss(loss, nll_loss, correct if count_correct else None, len(target))
+
+
+def chunk_rows(weight: Tensor) -> int:
+    """A CPU wants a chunk that fits its cache; a GPU wants few launches."""
+    logits = 2**22 if weight.is_cpu else 2**27
+    return max(128, 1 << (logits // len(weight)).bit_length() >> 1)
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        features: Tensor,
+        weight: Tensor,
+        target: Tensor,
+        smoothing: float,
+        count_correct: bool,
+        with_gradient: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.dtype = features.dtype
+        features, weight = widened(features), widened(weight)
+        floor = smoothing / (len(weight) - 1)
+        confidence = 1 - smoothing - floor
+        # The floor is the same for every word, so its share needs only these two sums.
+        feature_sum, weight_sum = (t.sum(0, dtype=torch.float32) for t in (features, weight))
+        nll_loss, normalisers = feature_sum.new_zeros(()), feature_sum.new_zeros(())
+        correct = target.new_zeros(())
+        if with_gradient:
+            grad_features = feature_sum.new_empty(features.shape)
+            grad_weight_t = (-floor * feature_sum)[:, None].repeat(1, len(weight))
+
+        rows = chunk_rows(weight)
+        for start in range(0, len(features), rows):
+            x, words = features[start : start + rows], target[start : start + rows, None]
+            logits = product(x, weight.T).float()
+            if count_correct:
+                correct += (logits.argmax(1, keepdim=True) == words).sum()
+            chosen, largest = logits.gather(1, words)[:, 0], logits.amax(1)
+            probabilities = torch.softmax(logits, 1, out=logits)
+            normaliser = largest - probabilities.amax(1).log()
+            nll_loss += (normaliser - chosen).sum()
+            normalisers += normaliser.sum()
+            if with_gradient:
+                probabilities.scatter_add_(1, words, chosen.new_full(words.shape, -confidence))
+                grad_logits = probabilities.to(x.dtype)
+                grad_features[start : start + rows] = product(grad_logits, weight)
+                grad_weight_t += product(x.T, grad_logits)
+
+        if with_gradient:
+            ctx.save_for_backward(grad_features.sub_(floor * weight_sum), grad_weight_t)
+        uniform_loss = len(weight) * normalisers - feature_sum.dot(weight_sum)
+        ctx.mark_non_differentiable(nll_loss, correct)
+        return confidence * nll_loss + floor * uniform_loss, nll_loss, correct
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        grad_features, grad_weight_t = ctx.saved_tensors
+        grad_weight = grad_weight_t.T.clone(memory_format=torch.contiguous_format).mul_(grad)
+        return (grad * grad_features).to(ctx.dtype), grad_weight.to(ctx.dtype), *[None] * 4

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
+from fairseq_moe.kernels.permute import Permutation
 from fairseq_moe.kernels.precision import einsum
 from fairseq_moe.moe.capacity import queue_positions
 from fairseq_moe.moe.routing import Routing, count_by_expert
@@ -17,12 +18,9 @@ EINSUM_GROUP_SIZE = 128
 
 def sorted_dispatch(tokens: Tensor, routing: Routing, experts: RunExperts) -> Tensor:
     """Sort the choices by expert, so that each expert reads one run of rows."""
-    top_k = routing.assignments.size(1)
-    order = routing.assignments.flatten().argsort(stable=True)
+    permutation = Permutation.sorting(routing.assignments)
     sizes = count_by_expert(routing.assignments, routing.expert_count).tolist()
-    outputs = experts(tokens[order // top_k], sizes)
-    outputs = outputs[order.argsort()].unflatten(0, (-1, top_k))
-    return (outputs * routing.weights.unsqueeze(-1)).sum(1).to(tokens.dtype)
+    return permutation.combine(experts(permutation.spread(tokens), sizes), routing.weights)
 
 
 def einsum_dispatch(tokens: Tensor, routing: Routing, experts: RunExperts) -> Tensor:

@@ -16,6 +16,7 @@ from fairseq_moe.kernels.vocabulary_loss import VocabularyLoss, vocabulary_loss
 from fairseq_moe.moe import balance_loss, z_loss
 from fairseq_moe.moe.config import setting
 from fairseq_moe.plugin.statistics import log_statistics, routing_statistics
+from fairseq_moe.plugin.transformer.layout import Layout
 
 NAME = "moe_label_smoothed_cross_entropy"
 
@@ -82,9 +83,8 @@ class MoECriterion(LabelSmoothedCrossEntropyCriterion):
     def _score(self, target: Tensor, features: Tensor, weight: Tensor) -> VocabularyLoss:
         counted = target != self.padding_idx
         counted[:, : self.ignore_prefix_size] = False
-        return vocabulary_loss(
-            features[counted], weight, target[counted], self.eps, self.report_accuracy
-        )
+        pack = Layout.of(~counted).pack
+        return vocabulary_loss(pack(features), weight, pack(target), self.eps, self.report_accuracy)
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[dict[str, Any]]) -> None:

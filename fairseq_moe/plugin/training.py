@@ -6,6 +6,7 @@ from fairseq.trainer import Trainer
 
 from fairseq_moe.compat.patching import Function, around
 from fairseq_moe.errors import SettingError
+from fairseq_moe.plugin import adam
 from fairseq_moe.plugin.criterion import NAME, MoECriterion, MoECriterionConfig
 
 
@@ -26,6 +27,13 @@ def _check_before_training(
     elif isinstance(criterion, MoECriterion) and not hasattr(model, "moe_layer_names"):
         raise SettingError(f"this --arch has no experts for {NAME}; use --arch moe_transformer.")
     init(trainer, cfg, task, model, criterion, *args, **kwargs)
+
+
+@around(Trainer, "_build_optimizer")
+def _fuse_adam(build: Function, trainer: Any) -> None:
+    build(trainer)
+    if hasattr(trainer.get_model(), "moe_layer_names"):
+        adam.fuse(trainer.optimizer)
 
 
 def _check_criterion(model: Any, criterion: Any) -> None:

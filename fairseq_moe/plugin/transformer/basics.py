@@ -4,6 +4,7 @@ from fairseq import utils
 from fairseq.modules import FairseqDropout
 from torch import Tensor, nn
 
+from fairseq_moe.kernels.dropout import dropout
 from fairseq_moe.kernels.linear import linear
 
 
@@ -18,6 +19,9 @@ class Dropout(FairseqDropout):
     @property
     def rate(self) -> float:
         return self.p if self.training or self.apply_during_inference else 0.0
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return dropout(x, self.rate, residual)
 
 
 class Activation(nn.Module):

@@ -59,7 +59,7 @@ class Layer(nn.Module):
         return norm(x) if self.normalize_before else x
 
     def _leave(self, x: Tensor, update: Tensor, norm: nn.Module) -> Tensor:
-        x = x + self.dropout_module(update)
+        x = self.dropout_module(update, residual=x)
         return x if self.normalize_before else norm(x)
 
     def forward(

@@ -1,0 +1,93 @@
+"""`--optimizer adam` in one pass over the weights, with fairseq's arithmetic and state."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from fairseq.optim import adam as stock
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from fairseq_moe.kernels.norm import total_norm
+
+
+class FairseqAdam(stock.FairseqAdam):
+    """Collects the factors that normalise and clip the gradients, and applies them in the step.
+
+    It keeps the stock class's name, which fairseq compares when it resumes.
+    """
+
+    factor: float | Tensor = 1.0
+
+    def multiply_grads(self, c: float | Tensor) -> None:
+        self.factor = self.factor * c
+
+    def clip_grad_norm(
+        self, max_norm: float, aggregate_norm_fn: Callable[[Tensor], Tensor] | None = None
+    ) -> Tensor:
+        norm = self.factor * total_norm([p.grad for p in self.params if p.grad is not None])
+        if aggregate_norm_fn is not None:
+            norm = aggregate_norm_fn(norm)
+        if max_norm > 0:
+            self.multiply_grads((max_norm / (norm + 1e-6)).clamp(max=1))
+        return norm
+
+    def zero_grad(self) -> None:
+        self.factor = 1.0
+        super().zero_grad()
+
+    @torch.no_grad()
+    def step(self, closure: None = None, scale: float = 1.0, groups: None = None) -> None:
+        factor, self.factor = self.factor / scale, 1.0
+        if any(p.dtype != torch.float32 for p in self.params):
+            # The fused kernel cannot keep fp32 moments for half-precision weights.
+            super().multiply_grads(factor)
+            self.optimizer.step()
+            return
+        for group in self.param_groups:
+            by_step = defaultdict(list)  # LayerDrop leaves some weights behind the others.
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    by_step[self._advance(weight)].append(weight)
+            for step, weights in by_step.items():
+                self._update(weights, step, factor, group)
+
+    def _advance(self, weight: Tensor) -> int:
+        state = self.optimizer.state[weight]
+        if not state:
+            state.update(
+                step=0, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight)
+            )
+        state["step"] += 1
+        return state["step"]
+
+    def _update(self, weights: list[Any], step: int, factor: float | Tensor, group: dict) -> None:
+        states = [self.optimizer.state[weight] for weight in weights]
+        beta1, beta2 = group["betas"]
+        adamw(
+            weights,
+            [weight.grad for weight in weights],
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [],
+            list(weights[0].new_full((len(weights),), step - 1)),
+            fused=True,
+            grad_scale=weights[0].new_ones(()) / factor,
+            amsgrad=False,
+            beta1=beta1,
+            beta2=beta2,
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            # fairseq adds epsilon before the bias correction, and torch after it.
+            eps=group["eps"] / (1 - beta2**step) ** 0.5,
+            maximize=False,
+        )
+
+
+def fuse(optimizer: Any) -> None:
+    """Upgrade fairseq's plain Adam, in place, since its scheduler and wrapper already hold it."""
+    inner = getattr(optimizer, "fp32_optimizer", getattr(optimizer, "wrapped_optimizer", optimizer))
+    plain = type(inner) is stock.FairseqAdam and type(inner.optimizer) is stock.Adam
+    if plain and not inner.cfg.use_old_adam:
+        inner.__class__ = FairseqAdam
