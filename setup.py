@@ -33,7 +33,17 @@ setup(
     package_dir={"fairseq_moe.configs": "configs"},
     package_data={"fairseq_moe": ["py.typed"], "fairseq_moe.configs": ["*.yaml"]},
     install_requires=["fairseq==0.12.2", "torch>=2.6,<3", "sacrebleu>=2,<3", "numpy>=1.26"],
-    extras_require={"test": ["pytest>=8", "ruff", "mypy"]},
+    extras_require={
+        "test": ["pytest>=8", "ruff", "mypy"],
+        # transformers 5 sends every token through NLLB-MoE's first two experts only.
+        "benchmark": [
+            "ctranslate2",
+            "deepspeed",
+            "matplotlib",
+            "mixture-of-experts",
+            "transformers<5",
+        ],
+    },
     entry_points={"console_scripts": ["fairseq-moe = fairseq_moe.cli.main:main"]},
     cmdclass={"build_py": BuildWithStartupHook},
 )

@@ -3,9 +3,10 @@
 import sys
 from argparse import Namespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from fairseq import metrics, options
+from fairseq import options
 from fairseq.optim import FP16Optimizer
 from fairseq.trainer import Trainer
 
@@ -39,20 +40,12 @@ def _complete_precision_settings(
 
 
 @around(Trainer, "train_step")
-@metrics.aggregate("train")
-def _skip_overflow_without_cuda(step: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """fairseq's handler for an fp16 overflow calls `.cuda()`; finish what it was doing."""
-    try:
-        # Bypass its own `metrics.aggregate`, which an exception would leave open.
-        return step.__wrapped__(trainer, *args, **kwargs)
-    except (AssertionError, RuntimeError) as error:
-        if trainer.cuda or not isinstance(error.__context__, OverflowError):
-            raise
-    trainer.zero_grad()
-    loss_scale = trainer.optimizer.scaler.loss_scale
-    metrics.log_scalar("loss_scale", loss_scale, priority=700, round=4, weight=0)
-    metrics.log_stop_time("train_wall")
-    return None
+def _skip_overflow_without_cuda(step: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """fairseq's handler for an fp16 overflow calls `.cuda()` on a zero."""
+    if trainer.cuda or not trainer.cfg.common.fp16:
+        return step(trainer, *args, **kwargs)
+    with patch.object(torch.Tensor, "cuda", lambda tensor: tensor):
+        return step(trainer, *args, **kwargs)
 
 
 @around(FP16Optimizer, "state_dict")

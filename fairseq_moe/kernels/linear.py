@@ -1,7 +1,5 @@
 """Linear maps, with one weight matrix or with one for each group of rows."""
 
-from collections.abc import Iterator
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -73,11 +71,9 @@ class _Linear(torch.autograd.Function):
         return grad_x, grad_weight, grad_bias if ctx.needs_input_grad[2] else None
 
 
-def _groups(sizes: list[int]) -> Iterator[tuple[int, slice]]:
-    """The groups that have rows, and where those lie."""
-    for index, (size, end) in enumerate(zip(sizes, accumulate(sizes), strict=True)):
-        if size:
-            yield index, slice(end - size, end)
+def _split(rows: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
+    """Each group's rows, then those left over."""
+    return rows.split_with_sizes([*sizes, len(rows) - sum(sizes)])
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -88,9 +84,11 @@ class _GroupedLinear(torch.autograd.Function):
         ctx.save_for_backward(rows, weight)
         ctx.sizes = sizes
         output = rows.new_empty(len(rows), weight.size(1))
-        output[sum(sizes) :] = 0
-        for index, group in _groups(sizes):
-            _forward(rows[group], weight[index], bias[index], output[group])
+        inputs, outputs = _split(rows, sizes), _split(output, sizes)
+        outputs[-1].zero_()
+        for index, size in enumerate(sizes):
+            if size:
+                _forward(inputs[index], weight[index], bias[index], outputs[index])
         return output
 
     @staticmethod
@@ -99,12 +97,13 @@ class _GroupedLinear(torch.autograd.Function):
         rows, weight = ctx.saved_tensors
         grad_rows, grad_weight = rows.new_empty(rows.shape), weight.new_empty(weight.shape)
         grad_bias = weight.new_zeros(weight.shape[:2])
-        grad_rows[sum(ctx.sizes) :] = 0
-        for index, size in enumerate(ctx.sizes):
-            if not size:
-                grad_weight[index] = 0
-        for index, group in _groups(ctx.sizes):
-            *_, grad_bias[index] = _backward(
-                grad[group], rows[group], weight[index], grad_rows[group], grad_weight[index]
-            )
+        grads, inputs, outputs = (_split(tensor, ctx.sizes) for tensor in (grad, rows, grad_rows))
+        outputs[-1].zero_()
+        for index, (matrix, grad_matrix) in enumerate(zip(weight, grad_weight, strict=True)):
+            if ctx.sizes[index]:
+                *_, grad_bias[index] = _backward(
+                    grads[index], inputs[index], matrix, outputs[index], grad_matrix
+                )
+            else:
+                grad_matrix.zero_()
         return grad_rows, grad_weight, grad_bias, None

@@ -8,8 +8,7 @@ from fairseq_moe.kernels import hardware
 
 # Multiply-adds. Below the first, oneDNN's call overhead outweighs its speed. Above the second,
 # building a kernel for a new shape costs less than rounding the shape up.
-SMALL, LARGE = 2**21, 2**30
-VOCABULARY_SIZED = 4096
+SMALL, LARGE = 2**24, 2**30
 
 
 def product(
@@ -34,15 +33,34 @@ def product(
     return result if out is None else out.copy_(result)
 
 
+def new_product_sum(like: Tensor) -> Tensor:
+    """fp32 zeros for `add_product`, in the layout that its kernel writes fastest."""
+    if like.is_cpu and like.dtype == torch.float32 and hardware.ONEDNN_BEATS_BLAS:
+        return like.new_zeros(like.T.shape).T
+    return like.new_zeros(like.shape, dtype=torch.float32)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right"""
+    if not total.is_contiguous():
+        total.T.add_(product(right.T, left.T))
+    elif left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        total.add_(product(left, right))
+
+
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
-    if not (left.is_cpu and hardware.ONEDNN) or left.numel() * right.size(1) < SMALL:
+    if not (left.is_cpu and hardware.ONEDNN):
         return False
-    if left.dtype != torch.float32:
-        return left.dtype == torch.bfloat16
-    if max(right.shape) >= VOCABULARY_SIZED and min(right.shape) < max(right.shape) // 8:
-        return left.is_contiguous() or right.size(1) >= VOCABULARY_SIZED
+    work = left.numel() * right.size(1)
+    if left.dtype != torch.float32:  # torch gives bf16 to oneDNN at any size.
+        return left.dtype == torch.bfloat16 and work > SMALL // 16
     # oneDNN copies a transposed left operand, which only a wide result repays.
-    return hardware.ONEDNN_BEATS_BLAS and (left.is_contiguous() or right.size(1) >= 512)
+    if work < SMALL or not (left.is_contiguous() or right.size(1) >= 512):
+        return False
+    vocabulary = left.is_contiguous() and max(right.shape) >= 16 * min(right.shape)
+    return hardware.ONEDNN_BEATS_BLAS or vocabulary
 
 
 def _rounded_up(rows: Tensor) -> Tensor:

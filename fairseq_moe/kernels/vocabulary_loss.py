@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fairseq_moe.kernels.precision import operands, widened
-from fairseq_moe.kernels.product import product
+from fairseq_moe.kernels.product import add_product, new_product_sum, product
 
 
 class VocabularyLoss(NamedTuple):
@@ -35,8 +35,7 @@ def vocabulary_loss(
 
 def chunk_rows(weight: Tensor) -> int:
     """A CPU wants a chunk that fits its cache; a GPU wants few launches."""
-    logits = 2**22 if weight.is_cpu else 2**27
-    return max(128, 1 << (logits // len(weight)).bit_length() >> 1)
+    return 256 if weight.is_cpu else max(256, 2**27 // len(weight) // 256 * 256)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -60,7 +59,7 @@ class _ChunkedLoss(torch.autograd.Function):
         correct = target.new_zeros(())
         if with_gradient:
             grad_features = feature_sum.new_empty(features.shape)
-            grad_weight_t = (-floor * feature_sum)[:, None].repeat(1, len(weight))
+            grad_weight = new_product_sum(weight).sub_(floor * feature_sum)
 
         rows = chunk_rows(weight)
         for start in range(0, len(features), rows):
@@ -77,10 +76,10 @@ class _ChunkedLoss(torch.autograd.Function):
                 probabilities.scatter_add_(1, words, chosen.new_full(words.shape, -confidence))
                 grad_logits = probabilities.to(x.dtype)
                 grad_features[start : start + rows] = product(grad_logits, weight)
-                grad_weight_t += product(x.T, grad_logits)
+                add_product(grad_weight, grad_logits.T, x)
 
         if with_gradient:
-            ctx.save_for_backward(grad_features.sub_(floor * weight_sum), grad_weight_t)
+            ctx.save_for_backward(grad_features.sub_(floor * weight_sum), grad_weight)
         uniform_loss = len(weight) * normalisers - feature_sum.dot(weight_sum)
         ctx.mark_non_differentiable(nll_loss, correct)
         return confidence * nll_loss + floor * uniform_loss, nll_loss, correct
@@ -88,6 +87,5 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        grad_features, grad_weight_t = ctx.saved_tensors
-        grad_weight = grad_weight_t.T.clone(memory_format=torch.contiguous_format).mul_(grad)
-        return (grad * grad_features).to(ctx.dtype), grad_weight.to(ctx.dtype), *[None] * 4
+        scaled = ((grad * saved).to(ctx.dtype).contiguous() for saved in ctx.saved_tensors)
+        return *scaled, None, None, None, None

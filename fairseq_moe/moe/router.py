@@ -30,5 +30,5 @@ class Router(nn.Module):
             weights = weights.masked_fill(assignments != choices, 0)
         # A lone weight stays as it is: renormalised it would be 1, and teach the router nothing.
         if config.top_k > 1:
-            weights = F.normalize(weights, p=1, dim=-1)
+            weights = weights / weights.sum(-1, keepdim=True).clamp_min(1e-12)
         return Routing(logits, probabilities, choices, assignments, weights)

@@ -6,6 +6,7 @@ from fairseq.trainer import Trainer
 
 from fairseq_moe.compat.patching import Function, around
 from fairseq_moe.errors import SettingError
+from fairseq_moe.kernels.memory import keep_freed_memory
 from fairseq_moe.plugin import adam
 from fairseq_moe.plugin.criterion import NAME, MoECriterion, MoECriterionConfig
 
@@ -30,10 +31,12 @@ def _check_before_training(
 
 
 @around(Trainer, "_build_optimizer")
-def _fuse_adam(build: Function, trainer: Any) -> None:
+def _speed_up_updates(build: Function, trainer: Any) -> None:
     build(trainer)
     if hasattr(trainer.get_model(), "moe_layer_names"):
         adam.fuse(trainer.optimizer)
+        if not trainer.cuda:
+            keep_freed_memory()
 
 
 def _check_criterion(model: Any, criterion: Any) -> None:

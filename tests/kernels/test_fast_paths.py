@@ -10,7 +10,7 @@ from fairseq.criterions.label_smoothed_cross_entropy import label_smoothed_nll_l
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fairseq_moe.kernels import hardware
+from fairseq_moe.kernels import hardware, product
 from fairseq_moe.kernels.attention import attend
 from fairseq_moe.kernels.dropout import dropout
 from fairseq_moe.kernels.linear import grouped_linear, linear
@@ -28,6 +28,7 @@ def processor(request, monkeypatch):
         monkeypatch.setattr(hardware, "ONEDNN", wide and hardware.ONEDNN)
         monkeypatch.setattr(hardware, "ONEDNN_BEATS_BLAS", wide)
         monkeypatch.setattr(hardware, "NATIVE_BF16", wide)
+        monkeypatch.setattr(product, "SMALL", 2**16)
 
 
 def leaves(dtype, *shapes):
@@ -103,7 +104,7 @@ def test_vocabulary_loss_never_holds_all_logits():
     inputs = leaves(torch.float32, (2048, 4), (32_000, 4))[0]
     with Largest() as largest:
         vocabulary_loss(*inputs, torch.zeros(2048, dtype=torch.int64), 0.1, True).loss.backward()
-    assert largest.elements <= 128 * 32_000
+    assert largest.elements <= 256 * 32_000
 
 
 @dtypes
