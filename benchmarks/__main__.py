@@ -3,26 +3,42 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from benchmarks import layer, training
+from benchmarks import decoding, layer, training
 from benchmarks.plot import plot_speeds
 
-PARTS = ("training", "scaling", "layer")
+PARTS = ("training", "scaling", "layer", "decoding", "trained")
 
 
 def main() -> None:
     parser = ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--cases", nargs="+", choices=training.CASES, help="of the training table")
-    parser.add_argument("--plot", type=Path, help="draw the training table in this file")
+    parser.add_argument("--plot", type=Path, help="draw the fp32 training cases in this file")
+    parser.add_argument(
+        "--trained",
+        nargs=3,
+        type=Path,
+        metavar=("DATA", "MOE", "DENSE"),
+        help="also decode with these checkpoints",
+    )
     args = parser.parse_args()
     if "training" in args.only:
         speeds = training.run(args.cases)
         if args.plot:
-            plot_speeds(speeds, "stock dense", args.plot)
+            fp32 = {
+                name: row
+                for name, row in speeds.items()
+                if training.CASES[name].precision == "fp32"
+            }
+            plot_speeds(fp32, "stock dense", args.plot)
     if "scaling" in args.only:
         training.run_scaling()
     if "layer" in args.only:
         layer.run()
+    if "decoding" in args.only:
+        decoding.run()
+    if "trained" in args.only and args.trained:
+        decoding.run_trained(decoding.Models(*args.trained))
 
 
 main()

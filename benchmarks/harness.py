@@ -49,13 +49,18 @@ def _silence() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
-def fairseq(command: str, flags: str) -> None:
+def fairseq(command: str, flags: str, log: Path | None = None) -> None:
     """Run a fairseq command in this process."""
+    if log:
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 1)
     sys.argv = [f"fairseq-{command}", *shlex.split(flags), "--user-dir", str(USER_DIR)]
     import_module(f"fairseq_cli.{command}").cli_main()
+    sys.stdout.flush()
 
 
-def write_corpus(folder: Path, vocabulary: int, length: int, sentences: int) -> None:
+def write_corpus(
+    folder: Path, vocabulary: int, length: int, sentences: int, split: str = "train"
+) -> None:
     """Binarised random text: Zipf-distributed words, and lengths that vary around `length`."""
     rng = np.random.default_rng(0)
     words = vocabulary - SPECIAL_WORDS
@@ -68,10 +73,10 @@ def write_corpus(folder: Path, vocabulary: int, length: int, sentences: int) -> 
         (folder / f"dict.{language}.txt").write_text("".join(f"w{i} 1\n" for i in range(words)))
         sizes = lengths.clip(2, 1000).astype(int) - 1
         text = rng.choice(words, sizes.sum(), p=frequencies / frequencies.sum()) + SPECIAL_WORDS
-        builder = make_builder(f"{folder}/train.en-de.{language}.bin", "mmap", vocabulary)
+        builder = make_builder(f"{folder}/{split}.en-de.{language}.bin", "mmap", vocabulary)
         for sentence in np.split(text, sizes.cumsum()[:-1]):
             builder.add_item(torch.from_numpy(np.append(sentence, EOS)))
-        builder.finalize(f"{folder}/train.en-de.{language}.idx")
+        builder.finalize(f"{folder}/{split}.en-de.{language}.idx")
 
 
 def print_header(*columns: str) -> None:

@@ -7,8 +7,8 @@ ours never does.
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from fairseq.criterions import register_criterion
 from fairseq.criterions import label_smoothed_cross_entropy as stock
+from fairseq.criterions import register_criterion
 from fairseq.models import register_model, register_model_architecture
 from fairseq.models.transformer import TransformerModel, base_architecture
 from torch import Tensor, nn

@@ -15,7 +15,10 @@ def attend(
 
     `visible` broadcasts to (B, H, Q, L) and says which keys each query may read.
     """
-    if not query.is_cpu:
+    plain = (
+        query.dtype is torch.float32 and not dropout_rate and not torch.is_autocast_enabled("cpu")
+    )
+    if plain or not query.is_cpu:
         return F.scaled_dot_product_attention(query, key, value, visible, dropout_rate)
     dtype = query.dtype
     if dtype in HALF_DTYPES:  # Sentence-sized products are faster in fp32, even with bf16 hardware.

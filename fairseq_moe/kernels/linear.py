@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fairseq_moe.kernels.precision import operands, widened
-from fairseq_moe.kernels.product import product
+from fairseq_moe.kernels.precision import autocasting, operands, widened
+from fairseq_moe.kernels.product import is_plain, product
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """(..., in), (out, in), (out) -> (..., out)"""
-    if not x.is_cpu:
+    if is_plain(x, weight):
         return F.linear(x, weight, bias)
     with operands(x.reshape(-1, x.size(-1)), weight, bias) as cast:
         return _Linear.apply(*cast).view(*x.shape[:-1], len(weight))
@@ -24,6 +24,8 @@ def grouped_linear(rows: Tensor, weight: Tensor, bias: Tensor, sizes: list[int])
 
     Group e is the next `sizes[e]` rows. Rows after the last group come out as zeros.
     """
+    if not torch.is_grad_enabled() and rows.dtype is weight.dtype and not autocasting(rows.device):
+        return _grouped_forward(rows, weight, bias, sizes)
     with operands(rows, weight, bias) as cast:
         return _GroupedLinear.apply(*cast, sizes)
 
@@ -76,6 +78,19 @@ def _split(rows: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
     return rows.split_with_sizes([*sizes, len(rows) - sum(sizes)])
 
 
+def _grouped_forward(rows: Tensor, weight: Tensor, bias: Tensor, sizes: list[int]) -> Tensor:
+    output = rows.new_empty(rows.size(0), weight.size(1))
+    inputs, outputs = _split(rows, sizes), _split(output, sizes)
+    outputs[-1].zero_()
+    plain, transposed = is_plain(rows, weight), weight.mT
+    for index, size in enumerate(sizes):
+        if size and plain:  # A decoding step is short enough to feel each Python call.
+            torch.addmm(bias[index], inputs[index], transposed[index], out=outputs[index])
+        elif size:
+            _forward(inputs[index], weight[index], bias[index], outputs[index])
+    return output
+
+
 class _GroupedLinear(torch.autograd.Function):
     """Writes each group's results in place, where autograd would split, join and stack them."""
 
@@ -83,13 +98,7 @@ class _GroupedLinear(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor, sizes: list[int]) -> Tensor:
         ctx.save_for_backward(rows, weight)
         ctx.sizes = sizes
-        output = rows.new_empty(len(rows), weight.size(1))
-        inputs, outputs = _split(rows, sizes), _split(output, sizes)
-        outputs[-1].zero_()
-        for index, size in enumerate(sizes):
-            if size:
-                _forward(inputs[index], weight[index], bias[index], outputs[index])
-        return output
+        return _grouped_forward(rows, weight, bias, sizes)
 
     @staticmethod
     @once_differentiable

@@ -12,17 +12,18 @@ from fairseq_moe.kernels import hardware
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
-def _autocasting(device: torch.device) -> bool:
-    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+def autocasting(device: torch.device) -> bool:
+    kind = device.type
+    return kind != "meta" and torch.is_autocast_enabled(kind)
 
 
 def no_autocast(device: torch.device) -> AbstractContextManager:
-    return torch.autocast(device.type, enabled=False) if _autocasting(device) else nullcontext()
+    return torch.autocast(device.type, enabled=False) if autocasting(device) else nullcontext()
 
 
 def autocast(tensor: Tensor) -> Tensor:
     """`tensor` as autocast would hand it to a matrix product."""
-    if _autocasting(tensor.device) and tensor.dtype != torch.float64:
+    if autocasting(tensor.device) and tensor.dtype != torch.float64:
         return tensor.to(torch.get_autocast_dtype(tensor.device.type))
     return tensor
 

@@ -50,6 +50,21 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.add_(product(left, right))
 
 
+def is_plain(x: Tensor, weight: Tensor) -> bool:
+    """Whether torch's own kernels are the best for all three products of a linear map."""
+    if not (x.dtype is weight.dtype is torch.float32) or torch.is_autocast_enabled("cpu"):
+        return not x.is_cpu
+    outputs, inputs = weight.shape[-2:]
+    if x.numel() * outputs < SMALL or not x.is_cpu:
+        return True
+    return not (hardware.ONEDNN_BEATS_BLAS or _is_narrow(outputs, inputs))
+
+
+def _is_narrow(*sides: int) -> bool:
+    """Like a vocabulary's matrix, on which oneDNN is the faster on any x86."""
+    return max(sides) >= 16 * min(sides)
+
+
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     if not (left.is_cpu and hardware.ONEDNN):
         return False
@@ -59,12 +74,15 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     # oneDNN copies a transposed left operand, which only a wide result repays.
     if work < SMALL or not (left.is_contiguous() or right.size(1) >= 512):
         return False
-    vocabulary = left.is_contiguous() and max(right.shape) >= 16 * min(right.shape)
-    return hardware.ONEDNN_BEATS_BLAS or vocabulary
+    return hardware.ONEDNN_BEATS_BLAS or (left.is_contiguous() and _is_narrow(*right.shape))
+
+
+def rounded_size(rows: int) -> int:
+    """oneDNN builds a kernel for each shape, so row counts are rounded up to a few sizes."""
+    step = 1 << max(0, rows.bit_length() - 4)
+    return rows + -rows % step
 
 
 def _rounded_up(rows: Tensor) -> Tensor:
-    """oneDNN builds a kernel for each shape, so add zero rows to reach one of a few sizes."""
-    step = max(8, 1 << max(0, len(rows).bit_length() - 4))
-    missing = -len(rows) % step
+    missing = rounded_size(len(rows)) - len(rows)
     return F.pad(rows, (0, 0, 0, missing)) if missing else rows

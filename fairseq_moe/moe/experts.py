@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from fairseq_moe.kernels.frozen import Frozen
 from fairseq_moe.kernels.linear import grouped_linear
 
 Activation = Callable[[Tensor], Tensor]
@@ -12,6 +13,8 @@ Activation = Callable[[Tensor], Tensor]
 
 class GroupedLinear(nn.Module):
     """E linear maps, each initialised like `nn.Linear`."""
+
+    frozen: Frozen | None = None
 
     def __init__(self, expert_count: int, in_features: int, out_features: int) -> None:
         super().__init__()
@@ -21,6 +24,8 @@ class GroupedLinear(nn.Module):
             nn.init.uniform_(parameter, -(in_features**-0.5), in_features**-0.5)
 
     def forward(self, rows: Tensor, sizes: list[int]) -> Tensor:
+        if self.frozen is not None and self.frozen.suits(rows):
+            return self.frozen(rows, self.weight, self.bias, sizes)
         return grouped_linear(rows, self.weight, self.bias, sizes)
 
     def extra_repr(self) -> str:

@@ -3,10 +3,10 @@
 import sys
 from typing import Any
 
-from fairseq_moe.compat import error_reports, precision, safe_loading, stock_transformer  # noqa: F401
+from fairseq_moe.compat import decoding, error_reports, precision, safe_loading, stock_transformer  # noqa: F401
 from fairseq_moe.compat.patching import Function, around
 from fairseq_moe.errors import SettingError
-from fairseq_moe.plugin import architectures, training  # noqa: F401
+from fairseq_moe.plugin import architectures, generator, training  # noqa: F401
 from fairseq_moe.plugin.model import MoETransformerModel
 
 __all__ = ["MoETransformerModel"]

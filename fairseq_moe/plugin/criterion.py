@@ -11,7 +11,7 @@ from fairseq.criterions.label_smoothed_cross_entropy import (
 )
 from torch import Tensor
 
-from fairseq_moe.errors import require_at_least, require_choice
+from fairseq_moe.errors import SettingError, require_at_least, require_choice
 from fairseq_moe.kernels.vocabulary_loss import VocabularyLoss, vocabulary_loss
 from fairseq_moe.moe import balance_loss, z_loss
 from fairseq_moe.moe.config import setting
@@ -51,6 +51,8 @@ class MoECriterion(LabelSmoothedCrossEntropyCriterion):
     ) -> tuple[Tensor, int, dict[str, Any]]:
         if not reduce:
             raise ValueError("the balancing loss is a sum over the batch, so reduce must be true")
+        if model.plan.flags.moe_precision:
+            raise SettingError("--moe-precision is for translating; to train or validate, drop it.")
         target = sample["target"]
         scored, extra = model(**sample["net_input"], score=partial(self._score, target))
         sample_size = len(target) if self.sentence_avg else sample["ntokens"]

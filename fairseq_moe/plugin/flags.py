@@ -21,6 +21,12 @@ class ModelFlags:
         None, "hidden width of an expert; unset = the dense width", minimum=1
     )
     moe_top1_expert: bool = setting(False, "the same as --moe-top-k 1")
+    moe_search: str = setting(
+        "auto", "auto is the fast search where it applies", choices=("auto", "fairseq")
+    )
+    moe_precision: str | None = setting(
+        None, "for decoding, through --model-overrides", choices=("bf16", "int8")
+    )
 
     def __post_init__(self) -> None:
         check_limits(self)

@@ -9,6 +9,7 @@ from fairseq.models.transformer import TransformerConfig, TransformerModel, Tran
 from torch import Tensor, nn
 
 from fairseq_moe.plugin.flags import ExpertPlan, add_flags
+from fairseq_moe.plugin.freezing import freeze
 from fairseq_moe.plugin.settings import as_namespace, take_layers_to_keep
 from fairseq_moe.plugin.state import adapt_state
 from fairseq_moe.plugin.transformer.decoder import Decoder
@@ -78,6 +79,11 @@ class MoETransformerModel(TransformerModelBase):
             prev_output_tokens, encoder_out, features_only=True, need_attn=False
         )
         return score(features, self.decoder.output_projection.weight), extra
+
+    def prepare_for_inference_(self, cfg: Any) -> None:
+        """fairseq forbids training after this call, so the weights are fixed."""
+        super().prepare_for_inference_(cfg)
+        freeze(self, cfg)
 
     def upgrade_state_dict_named(self, state_dict: dict[str, Tensor], name: str) -> None:
         adapt_state(self, state_dict)

@@ -25,12 +25,29 @@ def sources(data):
     [
         "--batch-size 1 --seed 2",
         "--batch-size 7 --left-pad-source",
+        "--model-overrides \"{'moe_search': 'fairseq'}\"",
         "--model-overrides \"{'moe_dispatch': 'einsum'}\"",
         "--model-overrides \"{'moe_capacity_factor': 0.1}\"",
     ],
 )
 def test_translations_depend_on_the_sentence_alone(data, trained, translations, flags):
     assert generate(data, trained, flags).translations == translations
+
+
+@pytest.mark.parametrize("flags", ["--bf16", "--model-overrides \"{'moe_precision': 'int8'}\""])
+def test_low_precision_changes_scores_but_few_translations(data, trained, flags):
+    exact, rounded = (generate(data, trained, f"--beam 1 {each}") for each in ("", flags))
+    assert rounded.rows("H") != exact.rows("H")
+    assert sum(map(str.__eq__, rounded.translations, exact.translations)) >= 30
+
+
+def test_an_over_long_line_gets_the_message_or_the_skip_of_fairseq(data, trained):
+    flags = f"{data} --user-dir {USER_DIR} --path {trained} --buffer-size 2 --max-len-b 5"
+    text = "the dog\n" + "dog " * 1100 + "\n"
+    refused = run("interactive", flags, check=False, stdin=text)
+    assert "--skip-invalid-size-inputs-valid-test" in refused.output.splitlines()[-1]
+    skipped = run("interactive", f"{flags} --skip-invalid-size-inputs-valid-test", stdin=text)
+    assert len(skipped.translations) == 1
 
 
 def test_an_ensemble_of_one_model_twice_translates_like_the_model(data, trained, translations):

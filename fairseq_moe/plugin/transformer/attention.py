@@ -4,8 +4,8 @@ from torch import Tensor, nn
 
 from fairseq_moe.kernels.attention import attend, attention_weights
 from fairseq_moe.plugin.transformer.basics import Dropout, Linear
-from fairseq_moe.plugin.transformer.cache import KeysValues
 from fairseq_moe.plugin.transformer.layout import Layout
+from fairseq_moe.search.cache import KeysValues
 
 
 class Attention(nn.Module):
@@ -26,7 +26,7 @@ class Attention(nn.Module):
 
     def _by_head(self, tokens: Tensor, layout: Layout) -> Tensor:
         """(T, D) -> (B, H, L, d)"""
-        return layout.unpack(tokens).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+        return layout.unpack(tokens, self.heads, -1).transpose(1, 2)
 
     def keys_values(self, memory: Tensor, layout: Layout) -> KeysValues:
         return self._by_head(self.k_proj(memory), layout), self._by_head(
@@ -39,7 +39,7 @@ class Attention(nn.Module):
         """(T, D) -> (T, D)"""
         query = self._by_head(self.q_proj(x), layout)
         mixed = attend(query, *memory, visible, self.dropout_module.rate)
-        return self.out_proj(layout.pack(mixed.transpose(1, 2).flatten(2)))
+        return self.out_proj(layout.pack(mixed.transpose(1, 2)).flatten(1))
 
     def weights(
         self, x: Tensor, layout: Layout, memory: KeysValues, visible: Tensor | None

@@ -5,11 +5,17 @@ from fairseq.modules import FairseqDropout
 from torch import Tensor, nn
 
 from fairseq_moe.kernels.dropout import dropout
+from fairseq_moe.kernels.frozen import Frozen
 from fairseq_moe.kernels.linear import linear
 
 
 class Linear(nn.Linear):
+    frozen: Frozen | None = None
+
     def forward(self, x: Tensor) -> Tensor:
+        if self.frozen is not None and self.frozen.suits(x):
+            rows = x.flatten(0, -2)
+            return self.frozen(rows, self.weight, self.bias, [len(rows)]).unflatten(0, x.shape[:-1])
         return linear(x, self.weight, self.bias)
 
 
@@ -20,8 +26,8 @@ class Dropout(FairseqDropout):
     def rate(self) -> float:
         return self.p if self.training or self.apply_during_inference else 0.0
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return dropout(x, self.rate, residual)
+    def forward(self, x: Tensor) -> Tensor:
+        return dropout(x, self.rate)
 
 
 class Activation(nn.Module):
@@ -33,4 +39,4 @@ class Activation(nn.Module):
         self.dropout = dropout
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.dropout(self.function(x))
+        return dropout(self.function(x), self.dropout.rate)

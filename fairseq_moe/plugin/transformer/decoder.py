@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from fairseq_moe.plugin.flags import ExpertPlan
 from fairseq_moe.plugin.transformer.basics import Linear
-from fairseq_moe.plugin.transformer.cache import DecoderCache
 from fairseq_moe.plugin.transformer.layer import Context
 from fairseq_moe.plugin.transformer.layout import Layout
 from fairseq_moe.plugin.transformer.stack import Stack
+from fairseq_moe.search.cache import RowCache
 
 
 class Decoder(Stack, FairseqIncrementalDecoder):
@@ -69,15 +69,15 @@ class Decoder(Stack, FairseqIncrementalDecoder):
             context = Context(layout, visible, source_layout)
             x = self.embed_batch(prev_output_tokens, context)
         else:
-            cache = incremental_state.setdefault(self, DecoderCache())
+            cache = incremental_state.setdefault(self, RowCache()).layers
             layout = Layout(len(prev_output_tokens), 1)
             context = Context(layout, None, source_layout)
-            x = self.embed(prev_output_tokens[:, -1], self._last_position(prev_output_tokens))
+            x = self.embed_step(prev_output_tokens[:, -1], prev_output_tokens.size(1))
 
         if need_attn and alignment_layer is None:
             alignment_layer = len(self.layers) - 1
         output = self.run_layers(x, context, source, cache, alignment_layer, return_all_hiddens)
-        x = output.x if self.project_out_dim is None else self.project_out_dim(output.x)
+        x = self.project(output.x)
         attention = output.source_attention
         return layout.unpack(x), {
             "attn": [None if attention is None else attention[:, :alignment_heads].mean(1).to(x)],
@@ -85,10 +85,15 @@ class Decoder(Stack, FairseqIncrementalDecoder):
             "routings": encoder_out.get("routings", {}) | output.routings,
         }
 
-    def _last_position(self, tokens: Tensor) -> Tensor | None:
+    def embed_step(self, words: Tensor, length: int) -> Tensor:
+        """The last words (T) of hypotheses of one length -> (T, D)"""
         if self.embed_positions is None:
-            return None
-        return self.embed_positions(tokens[:1], incremental_state={})[:, -1]
+            return self.embed(words, None)
+        any_words = words[:1, None].expand(1, length)
+        return self.embed(words, self.embed_positions(any_words, incremental_state={})[:, -1])
+
+    def project(self, x: Tensor) -> Tensor:
+        return x if self.project_out_dim is None else self.project_out_dim(x)
 
     def output_layer(self, features: Tensor) -> Tensor:
         return self.output_projection(features)

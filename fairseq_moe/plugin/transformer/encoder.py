@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fairseq_moe.plugin.flags import ExpertPlan
 from fairseq_moe.plugin.transformer.layer import Context
 from fairseq_moe.plugin.transformer.layout import Layout
-from fairseq_moe.plugin.transformer.stack import Stack
+from fairseq_moe.plugin.transformer.stack import Stack, StackOutput
 
 
 class Encoder(Stack, FairseqEncoder):
@@ -20,6 +20,12 @@ class Encoder(Stack, FairseqEncoder):
         FairseqEncoder.__init__(self, dictionary)
         self.build(cfg, plan, embed_tokens, cfg.max_source_positions)
 
+    def encode(self, src_tokens: Tensor, keep_states: bool = False) -> tuple[StackOutput, Layout]:
+        layout = Layout.of(src_tokens.eq(self.padding_idx))
+        context = Context(layout, layout.visible)
+        x = self.embed_batch(src_tokens, context)
+        return self.run_layers(x, context, keep_states=keep_states), layout
+
     def forward(
         self,
         src_tokens: Tensor,
@@ -27,14 +33,10 @@ class Encoder(Stack, FairseqEncoder):
         return_all_hiddens: bool = False,
     ) -> dict[str, Any]:
         """(B, L) -> fairseq's dictionary, whose states are (L, B, D), plus `routings`."""
-        padding_mask = src_tokens.eq(self.padding_idx)
-        layout = Layout.of(padding_mask)
-        context = Context(layout, layout.visible)
-        x = self.embed_batch(src_tokens, context)
-        output = self.run_layers(x, context, keep_states=return_all_hiddens)
+        output, layout = self.encode(src_tokens, return_all_hiddens)
         return {
             "encoder_out": [layout.unpack(output.x).transpose(0, 1)],
-            "encoder_padding_mask": [padding_mask],
+            "encoder_padding_mask": [src_tokens.eq(self.padding_idx)],
             "encoder_states": [layout.unpack(state).transpose(0, 1) for state in output.states],
             "routings": output.routings,
         }

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 from fairseq.modules import LayerNorm
 from torch import Tensor, nn
 
+from fairseq_moe.kernels.dropout import dropout
 from fairseq_moe.moe import MoEConfig, MoELayer, Routing
 from fairseq_moe.plugin.transformer.attention import Attention
 from fairseq_moe.plugin.transformer.basics import Activation, Dropout, Linear
-from fairseq_moe.plugin.transformer.cache import LayerCache
 from fairseq_moe.plugin.transformer.layout import Layout
+from fairseq_moe.search.cache import LayerCache
 
 
 class Context(NamedTuple):
@@ -59,7 +60,7 @@ class Layer(nn.Module):
         return norm(x) if self.normalize_before else x
 
     def _leave(self, x: Tensor, update: Tensor, norm: nn.Module) -> Tensor:
-        x = self.dropout_module(update, residual=x)
+        x = dropout(update, self.dropout_module.rate, residual=x)
         return x if self.normalize_before else norm(x)
 
     def forward(

@@ -27,9 +27,9 @@ class Layout:
         flat = padded.flatten(0, 1)
         return flat if self.real_index is None else flat.index_select(0, self.real_index)
 
-    def unpack(self, tokens: Tensor) -> Tensor:
-        """Padding comes back as zeros."""
+    def unpack(self, tokens: Tensor, *token_shape: int) -> Tensor:
+        """Padding comes back as zeros. Each token keeps its shape, unless given another."""
         if self.real_index is not None:
             zeros = tokens.new_zeros(self.sentences * self.length, *tokens.shape[1:])
             tokens = zeros.index_copy_(0, self.real_index, tokens)
-        return tokens.view(self.sentences, self.length, *tokens.shape[1:])
+        return tokens.view(self.sentences, self.length, *(token_shape or tokens.shape[1:]))

@@ -1,5 +1,6 @@
 """What the encoder and the decoder share: embeddings, a run of layers and a final norm."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from fairseq_moe.moe import Routing
 from fairseq_moe.plugin.flags import ExpertPlan
 from fairseq_moe.plugin.transformer.basics import Dropout
-from fairseq_moe.plugin.transformer.cache import DecoderCache
 from fairseq_moe.plugin.transformer.layer import Context, Layer, LayerOutput
+from fairseq_moe.search.cache import LayerCache
 
 
 @dataclass
@@ -94,13 +95,13 @@ class Stack(nn.Module):
         x: Tensor,
         context: Context,
         source: Tensor | None = None,
-        cache: DecoderCache | None = None,
+        cache: Mapping[int, LayerCache] | None = None,
         alignment_layer: int | None = None,
         keep_states: bool = False,
     ) -> StackOutput:
         output = StackOutput(x, [x] if keep_states else [])
         for index in self._surviving_layers():
-            layer_cache = None if cache is None else cache.layer(index)
+            layer_cache = None if cache is None else cache[index]
             x, routing, attention = self._run_layer(
                 self.layers[index], x, source, context, layer_cache, index == alignment_layer
             )

@@ -1,0 +1,155 @@
+"""The fast search against fairseq's own, on the same models."""
+
+import math
+import random
+from argparse import Namespace
+
+import pytest
+import torch
+from fairseq.token_generation_constraints import pack_constraints
+from torch.testing import assert_close
+
+from fairseq_moe.plugin.generator import FastGenerator
+from fairseq_moe.search import cache
+from fairseq_moe.search.candidates import best_candidates
+from fairseq_moe.search.rules import ban_repeats
+from tests.commands import STOCK
+from tests.models import EOS, PAD, batch, build, sentences
+
+
+def talkative(flags, seed, words):
+    """A random model with varied words, which ends its sentences at varied lengths."""
+    built = build(flags, seed=seed, words=words)
+    decoder = built.model.decoder
+    weight = 0.4 * torch.randn_like(decoder.output_projection.weight)
+    weight[EOS] *= 2
+    decoder.output_projection.weight = torch.nn.Parameter(weight)
+    return built
+
+
+def both_searches(builts, options, sample, **arguments):
+    models, task = [built.model for built in builts], builts[0].task
+    fast = task.build_generator(models, options)
+    stock = task.build_generator(models, options, seq_gen_cls=StockGenerator)
+    assert type(fast) is FastGenerator
+    return [generator.generate(models, sample, **arguments) for generator in (fast, stock)]
+
+
+def assert_same_hypotheses(actual, expected):
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert [h["tokens"].tolist() for h in ours] == [h["tokens"].tolist() for h in theirs]
+        for key in ("score", "positional_scores"):
+            assert_close([h[key] for h in ours], [h[key] for h in theirs], atol=1e-4, rtol=1e-5)
+
+
+class StockGenerator(FastGenerator.__base__):
+    """A subclass is never upgraded."""
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_random_models_and_options_give_the_hypotheses_of_fairseq(monkeypatch, seed):
+    rng = random.Random(seed)
+    monkeypatch.setattr(cache, "SPARE_STEPS", rng.choice([1, 3, 16]))
+    words = rng.choice([12, 36, 700])
+    variants = [
+        "",
+        "--moe-freq 1 --moe-top1-expert --decoder-normalize-before --decoder-learned-pos",
+        "--moe-freq 0 --decoder-attention-heads 4 --layernorm-embedding",
+        "--moe-dispatch einsum --moe-top-k 3 --max-target-positions 9",
+    ]
+    builts = [
+        talkative(rng.choice(variants), seed + i, words) for i in range(rng.choice([1, 1, 2]))
+    ]
+    options = Namespace(
+        beam=rng.choice([1, 2, 5, 9]),
+        lenpen=rng.choice([0.3, 1, 1.5]),
+        unnormalized=rng.random() < 0.2,
+        unkpen=rng.choice([0, 2, -2]),
+        min_len=rng.choice([0, 1, 4]),
+        max_len_a=rng.choice([0, 1.2]),
+        max_len_b=rng.choice([4, 20]),
+        temperature=rng.choice([1, 0.7, 2]),
+        no_repeat_ngram_size=rng.choice([0, 0, 1, 2, 3]) if words > 12 else rng.choice([0, 2]),
+    )
+    sample = batch(sentences(rng.choice([1, 3, 11]), seed, words=words), rng.random() < 0.7)
+    arguments = {
+        "prefix_tokens": rng.choice([None, None, sample["target"][:, :1], sample["target"][:, :5]]),
+        "bos_token": rng.choice([None, 5]),
+    }
+    assert_same_hypotheses(*both_searches(builts, options, sample, **arguments))
+
+
+def test_a_prefix_that_is_only_padding_leaves_its_sentence_free():
+    prefix = torch.tensor([[7, 8], [PAD, PAD], [9, PAD]])
+    options, sample = Namespace(max_len_b=9), batch(sentences(3))
+    assert_same_hypotheses(
+        *both_searches([talkative("", 0, 36)], options, sample, prefix_tokens=prefix)
+    )
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_neither_search_repeats_an_ngram(size):
+    def repeats(results):
+        texts = [hypothesis["tokens"].tolist() for found in results for hypothesis in found]
+        ngrams = [[tuple(t[i : i + size]) for i in range(len(t) - size + 1)] for t in texts]
+        return any(len(set(grams)) < len(grams) for grams in ngrams)
+
+    for blocking in (0, size):
+        options = Namespace(max_len_b=20, no_repeat_ngram_size=blocking)
+        assert list(map(repeats, both_searches([build()], options, batch()))) == [not blocking] * 2
+
+
+def test_ban_repeats_bans_exactly_the_repeats_but_not_a_forced_word():
+    scores = torch.tensor([[0.0] * 5, [-math.inf, 0, -math.inf, -math.inf, -math.inf]])
+    ban_repeats(scores, torch.tensor([[3, 1, 3, 4, 0, 3]] * 2), 2)
+    assert scores.isfinite().int().tolist() == [[1, 0, 1, 1, 0], [0, 1, 0, 0, 0]]
+
+
+@pytest.mark.parametrize("vocabulary", [7, 352, 353, 383, 1024, 9712])
+def test_best_candidates_is_a_top_k(vocabulary):
+    scores, totals = torch.randn(6, 5, vocabulary), torch.randn(6, 5)
+    scores[0, 1, -1] = scores[1, 4, -2] = 9
+    scores[2, 3] = math.nan
+    values, places = (scores + totals[..., None]).nan_to_num(-math.inf).flatten(1).topk(10)
+    expected = values, places // vocabulary, places % vocabulary
+    assert_close(best_candidates(scores, totals, 10), expected)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sampling": True},
+        {"diverse_beam_groups": 5},
+        {"diversity_rate": 0.5},
+        {"match_source_len": True},
+        {"constraints": "ordered"},
+        {"print_alignment": "hard"},
+        {"score_reference": True},
+        {"retain_dropout": True},
+    ],
+)
+def test_other_searches_stay_with_fairseq_and_treat_the_model_like_a_stock_one(options):
+    results = []
+    for built in (build("--moe-freq 0"), build("", STOCK)):
+        built.model.load_state_dict(talkative("--moe-freq 0", 0, 36).model.state_dict())
+        generator = built.task.build_generator([built.model], Namespace(max_len_b=12, **options))
+        assert type(generator) is not FastGenerator
+        torch.manual_seed(1)
+        wanted = (
+            pack_constraints([[torch.tensor([7, 8])]] * 5) if "constraints" in options else None
+        )
+        results.append(generator.generate([built.model], batch(), constraints=wanted))
+    assert_close(*([[h["tokens"] for h in found] for found in result] for result in results))
+
+
+def test_the_search_is_a_choice_and_sees_weights_that_change():
+    built = build("--moe-search fairseq")
+    assert type(built.task.build_generator([built.model], Namespace())) is not FastGenerator
+
+    built, options = talkative("", 0, 5000), Namespace(max_len_b=5)
+    generator = built.task.build_generator([built.model], options)
+    generator.generate([built.model], batch())
+    for parameter in built.model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)  # As fairseq's optimisers do.
+    expected = both_searches([built], options, batch())[1]
+    assert_same_hypotheses(generator.generate([built.model], batch()), expected)
