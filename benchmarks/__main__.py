@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks import decoding, layer, training
 from benchmarks.plot import plot_speeds
 
-PARTS = ("training", "scaling", "layer", "decoding", "trained")
+PARTS = ("training", "precision", "scaling", "layer", "decoding", "trained")
 
 
 def main() -> None:
@@ -31,6 +31,8 @@ def main() -> None:
                 if training.CASES[name].precision == "fp32"
             }
             plot_speeds(fp32, "stock dense", args.plot)
+    if "precision" in args.only:
+        training.run_precisions()
     if "scaling" in args.only:
         training.run_scaling()
     if "layer" in args.only:

@@ -43,8 +43,8 @@ CASES = [
     Case(batch=1, sentences=20),
     Case(beam=1, batch=128, sentences=256),
     Case(length=100, batch=16, sentences=16),
-    Case("base", batch=16, sentences=16),
-    Case("base", beam=1, batch=1, sentences=6),
+    Case("base", batch=16, sentences=80),
+    Case("base", beam=1, batch=1, sentences=25),
 ]
 OVERRIDES = {"ours": {}, "ours, int8": {"moe_precision": "int8"}}
 RESULT = re.compile(r"\(([\d.]+) sentences/s.*BLEU4 = ([\d.]+)", re.S)

@@ -40,7 +40,6 @@ CASES = {
     "odd": Case("odd", 12, 37, 5003, 2900, updates=3),
     "iwslt-64": Case("iwslt", 64, tokens=1024, updates=2),
     "base": Case("base", vocabulary=32000, tokens=1024, updates=2),
-    "small": Case(tokens=1024),
     "bf16": Case(tokens=1024, precision="bf16", updates=2),
     "fp16": Case(tokens=1024, precision="fp16", updates=2),
 }
@@ -121,6 +120,14 @@ def run(names: list[str]) -> dict[str, dict[str, float]]:
             f"{results['ours'].peak_megabytes:,.0f} / {results[best].peak_megabytes:,.0f}",
         )
     return speeds
+
+
+def run_precisions() -> None:
+    harness.print_header("Precision", "Words/s")
+    for precision in ("fp32", "fp16", "bf16"):
+        result = measure(Case(precision=precision), {"ours": OURS})["ours"]
+        assert result
+        harness.print_row(precision, f"{result.words_per_second:,.0f}")
 
 
 def run_scaling() -> None:
