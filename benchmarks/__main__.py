@@ -3,10 +3,10 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from benchmarks import decoding, layer, training
+from benchmarks import decoding, layer, methods, training
 from benchmarks.plot import plot_speeds
 
-PARTS = ("training", "precision", "scaling", "layer", "decoding", "trained")
+PARTS = ("training", "precision", "scaling", "layer", "decoding", "trained", "methods")
 
 
 def main() -> None:
@@ -21,6 +21,7 @@ def main() -> None:
         metavar=("DATA", "MOE", "DENSE"),
         help="also decode with these checkpoints",
     )
+    parser.add_argument("--data", type=Path, help="also try each method on this data folder")
     args = parser.parse_args()
     if "training" in args.only:
         speeds = training.run(args.cases)
@@ -41,6 +42,8 @@ def main() -> None:
         decoding.run()
     if "trained" in args.only and args.trained:
         decoding.run_trained(decoding.Models(*args.trained))
+    if "methods" in args.only and args.data:
+        methods.run(args.data)
 
 
 main()

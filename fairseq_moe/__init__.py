@@ -8,9 +8,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fairseq_moe.moe import MoEConfig, MoELayer, Routing, balance_loss, z_loss
+    from fairseq_moe.moe import (
+        Hints,
+        MoEConfig,
+        MoELayer,
+        Router,
+        Routing,
+        balance_loss,
+        register_router,
+        z_loss,
+    )
 
-__all__ = ["MoEConfig", "MoELayer", "Routing", "balance_loss", "z_loss"]
+__all__ = [
+    "Hints",
+    "MoEConfig",
+    "MoELayer",
+    "Router",
+    "Routing",
+    "balance_loss",
+    "register_router",
+    "z_loss",
+]
 
 
 def __getattr__(name: str) -> Any:

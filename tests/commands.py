@@ -19,6 +19,7 @@ BIN = Path(sys.executable).parent
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["fairseq_cli.train", "torch._dynamo"])
 
+PAIRS = "en-de,en-fr,en-cs"
 SMALL = """--encoder-layers 2 --decoder-layers 2 --encoder-embed-dim 32 --encoder-ffn-embed-dim 48
     --encoder-attention-heads 2 --decoder-attention-heads 2 --share-all-embeddings"""
 MOE = f"""--arch moe_transformer_tiny {SMALL} --moe-expert-count 4
@@ -100,3 +101,12 @@ def train(data, folder, flags, model=MOE, **options):
 def generate(data, checkpoint, flags="", **options):
     flags = f"{data} --user-dir {USER_DIR} --path {checkpoint} --max-len-b 30 {flags}"
     return run("generate", flags + " --num-workers 0", **options)
+
+
+def hydra_train(data, folder, name, overrides, **options):
+    flags = f"""--config-dir configs --config-name {name} task.data={data} dataset.max_tokens=100
+        checkpoint.save_dir={folder} common.log_format=json common.log_interval=1
+        optimization.max_update=2 optimization.update_freq=[1] dataset.num_workers=0
+        dataset.disable_validation=true hydra.job_logging.handlers.file.filename={folder}/log
+        {overrides}"""
+    return run("hydra_train", flags, cwd=ROOT, **options)

@@ -21,6 +21,33 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def multilingual_data(tmp_path_factory):
+    """German, with "French" as German in capitals and "Czech" as English spelt backwards."""
+    folder = tmp_path_factory.mktemp("multilingual")
+    splits = corpus({"train": 400, "valid": 12, "test": 40})
+    spell = {
+        "en": lambda pair: pair.english,
+        "de": lambda pair: pair.german.lower(),
+        "fr": lambda pair: pair.german.upper(),
+        "cs": lambda pair: pair.english[::-1],
+    }
+    words = set()
+    for split, pairs in splits.items():
+        for language, sentence in spell.items():
+            text = "\n".join(map(sentence, pairs)) + "\n"
+            (folder / f"{split}.{language}").write_text(text, encoding="utf-8")
+            words.update(text.split())
+    (folder / "dict.txt").write_text(
+        "".join(f"{word} 1\n" for word in sorted(words)), encoding="utf-8"
+    )
+    flags = "-s en --srcdict dict.txt --tgtdict dict.txt"
+    flags += " --trainpref train --validpref valid --testpref test"
+    for language in ("de", "fr", "cs"):
+        run("preprocess", f"{flags} -t {language} --destdir bin", cwd=folder)
+    return folder / "bin"
+
+
+@pytest.fixture(scope="session")
 def trained(data, tmp_path_factory):
     """The checkpoint of a model that has learnt a little, saved with --eval-bleu meters."""
     folder = tmp_path_factory.mktemp("trained")

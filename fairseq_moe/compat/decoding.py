@@ -3,7 +3,6 @@
 from typing import Any
 
 from fairseq.ngram_repeat_block import NGramRepeatBlock
-from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
 from torch import Tensor
 
 from fairseq_moe.compat.patching import Function, around
@@ -17,11 +16,3 @@ def _block_repeats(
     """Without its CUDA extension, fairseq compares padding, and so bans nothing."""
     ban_repeats(lprobs, tokens[:, 1 : step + 1], blocker.no_repeat_ngram_size)
     return lprobs
-
-
-@around(TranslationMultiSimpleEpochTask, "build_generator")
-def _accept_the_hub(build: Function, *args: Any, **kwargs: Any) -> Any:
-    """The hub always passes this argument, which the multilingual task does not take."""
-    if kwargs.get("prefix_allowed_tokens_fn", False) is None:
-        del kwargs["prefix_allowed_tokens_fn"]
-    return build(*args, **kwargs)

@@ -9,25 +9,31 @@ from torch.autograd.function import once_differentiable
 
 class Permutation(NamedTuple):
     token_of_row: Tensor
-    """(T * K)"""
+    """(N)"""
     row_of_choice: Tensor
     """(K, T)"""
 
     @classmethod
-    def sorting(cls, experts: Tensor) -> "Permutation":
-        """The order that brings the (T, K) choices of each expert together."""
+    def sorting(cls, experts: Tensor, kept: int) -> "Permutation":
+        """The order that brings the (T, K) choices of each expert together.
+
+        The first `kept` get a row each. The dropped ones sort last, and share one row.
+        """
         order = experts.flatten().argsort(stable=True)
         rows = torch.empty_like(order).scatter_(
             0, order, torch.arange(len(order), device=order.device)
         )
-        return cls(order // experts.size(1), rows.view(experts.shape).T.contiguous())
+        return cls(
+            order[: kept + 1] // experts.size(1),
+            rows.clamp_max_(kept).view(experts.shape).T.contiguous(),
+        )
 
     def spread(self, tokens: Tensor) -> Tensor:
-        """(T, D) -> (T * K, D)"""
+        """(T, D) -> (N, D)"""
         return _Spread.apply(tokens, self)
 
     def combine(self, rows: Tensor, weights: Tensor) -> Tensor:
-        """(T * K, D), (T, K) -> (T, D): the weighted sum of each token's rows."""
+        """(N, D), (T, K) -> (T, D): the weighted sum of each token's rows."""
         return _Combine.apply(rows, weights, self)
 
 

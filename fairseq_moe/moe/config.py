@@ -1,40 +1,60 @@
 """The settings of one MoE layer. Each field is also the flag `--moe-<field>`."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from typing import Any
 
-from fairseq_moe.errors import SettingError, require_at_least, require_choice
+from fairseq_moe.errors import SettingError, flag
+from fairseq_moe.settings import check_limits, setting
 
+ROUTERS: dict[str, Any] = {}
+"""Filled by `register_router`."""
 
-def setting(default: Any, help: str, **limits: Any) -> Any:
-    """A field with its help text, and either `choices` or a `minimum`."""
-    return field(default=default, metadata={"help": help, **limits})
-
-
-def check_limits(config: Any, prefix: str = "") -> None:
-    """Hold every `setting` of a dataclass to its limits."""
-    for declared in fields(config):
-        name, value, limits = (
-            prefix + declared.name,
-            getattr(config, declared.name),
-            declared.metadata,
-        )
-        if "choices" in limits and value != declared.default:
-            require_choice(name, value, limits["choices"])
-        if "minimum" in limits and value is not None:
-            require_at_least(name, value, limits["minimum"])
+SHARE = {"minimum": 0, "below": 1}
 
 
 @dataclass(frozen=True)
 class MoEConfig:
     expert_count: int = setting(8, "experts in each MoE layer", minimum=1)
     top_k: int = setting(2, "experts that each token visits", minimum=1)
+    shared_experts: int = setting(0, "further experts that every token visits", minimum=0)
+    router: str = setting("softmax", "how experts are scored and chosen", choices=ROUTERS)
+    route_by: str = setting(
+        "token", "what the router reads", choices=("token", "sentence", "language")
+    )
+    gate_noise: float | None = setting(
+        None,
+        "training noise on the logits, times 1 / experts; unset = 0, or 1 for load_importance",
+        minimum=0,
+    )
+
+    balance_loss: str = setting(
+        "gshard", "load-balancing loss", choices=("gshard", "load_importance", "none")
+    )
+    balance_scope: str = setting(
+        "batch", "whose load the balancing loss sees", choices=("batch", "update")
+    )
+    bias_update_rate: float = setting(0.0, "step of the loss-free balancing bias", minimum=0)
+
     capacity_factor: float = setting(
         0.0,
         "in training, an expert takes at most this many times its even share; 0 = no limit",
         minimum=0,
     )
-    balance_loss: str = setting("gshard", "load-balancing loss", choices=("gshard", "none"))
+    batch_prioritized_routing: bool = setting(
+        False, "a full expert drops the least confident tokens"
+    )
+    second_expert_policy: str = setting(
+        "all", "how training takes the second expert", choices=("all", "random", "sampling")
+    )
+    normalize_gate_prob_before_dropping: bool = setting(
+        False, "do not pass a dropped choice's weight to the others"
+    )
+
+    eom: float = setting(0.0, "chance of masking one expert's output for a token", **SHARE)
+    fom: float = setting(0.0, "chance of masking the layer's output for a token", **SHARE)
+    cmr: bool = setting(False, "a learned gate mixes the experts with a dense network")
+    cmr_gate_drop: float = setting(0.0, "dropout on that gate", name="cmr_gate_drop", **SHARE)
+
     dispatch: str = setting(
         "auto",
         "how tokens reach their experts; auto is sorted",
@@ -43,8 +63,55 @@ class MoEConfig:
 
     def __post_init__(self) -> None:
         check_limits(self, "moe_")
-        if self.top_k > self.expert_count:
-            raise SettingError(
+        for wrong, message in self._conflicts():
+            if wrong:
+                raise SettingError(message)
+        for name in ROUTERS[self.router].refuses:
+            if getattr(self, name) not in (getattr(MoEConfig, name), 0, "none"):
+                raise SettingError(
+                    f"{flag('moe_' + name)} {getattr(self, name)} does not work with "
+                    f"--moe-router {self.router}; drop one."
+                )
+
+    @property
+    def noise_deviation(self) -> float:
+        needed = self.balance_loss == "load_importance"
+        return (float(needed) if self.gate_noise is None else self.gate_noise) / self.expert_count
+
+    @property
+    def keeps_balance_state(self) -> bool:
+        return self.balance_scope == "update" or self.bias_update_rate > 0
+
+    def _conflicts(self) -> list[tuple[Any, str]]:
+        by_update = self.balance_scope == "update"
+        return [
+            (
+                self.top_k > self.expert_count,
                 f"--moe-top-k {self.top_k} is more than --moe-expert-count {self.expert_count}; "
-                "lower the first or raise the second."
-            )
+                "lower the first or raise the second.",
+            ),
+            (
+                self.balance_loss == "load_importance" and not self.noise_deviation,
+                "--moe-balance-loss load_importance needs noise; drop --moe-gate-noise 0.",
+            ),
+            (
+                by_update and self.balance_loss != "gshard",
+                f"--moe-balance-scope update does not work with --moe-balance-loss "
+                f"{self.balance_loss}; use gshard.",
+            ),
+            (
+                by_update and self.capacity_factor,
+                "--moe-capacity-factor depends on how the batch is split, which "
+                "--moe-balance-scope update rules out; drop one.",
+            ),
+            (
+                self.batch_prioritized_routing and not self.capacity_factor,
+                "--moe-batch-prioritized-routing needs a capacity; add --moe-capacity-factor 1.",
+            ),
+            (
+                self.second_expert_policy != "all" and self.top_k != 2,
+                f"--moe-second-expert-policy {self.second_expert_policy} needs --moe-top-k 2; "
+                "set that, or use all.",
+            ),
+            (self.cmr_gate_drop and not self.cmr, "--cmr-gate-drop needs a gate; add --moe-cmr."),
+        ]

@@ -18,8 +18,8 @@ EINSUM_GROUP_SIZE = 128
 
 def sorted_dispatch(tokens: Tensor, routing: Routing, experts: RunExperts) -> Tensor:
     """Sort the choices by expert, so that each expert reads one run of rows."""
-    permutation = Permutation.sorting(routing.assignments)
     sizes = count_by_expert(routing.assignments, routing.expert_count).tolist()
+    permutation = Permutation.sorting(routing.assignments, sum(sizes))
     return permutation.combine(experts(permutation.spread(tokens), sizes), routing.weights)
 
 

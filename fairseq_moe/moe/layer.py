@@ -1,14 +1,16 @@
 """The MoE layer: a replacement for a transformer's feed-forward network."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
 from fairseq_moe.kernels.precision import autocast
-from fairseq_moe.moe.config import MoEConfig
+from fairseq_moe.moe.conditional import ConditionalMix
+from fairseq_moe.moe.config import ROUTERS, MoEConfig
 from fairseq_moe.moe.dispatch import DISPATCHES
 from fairseq_moe.moe.experts import Activation, Experts
-from fairseq_moe.moe.router import Router
-from fairseq_moe.moe.routing import Routing
+from fairseq_moe.moe.routing import Hints, Routing
 
 
 class MoELayer(nn.Module):
@@ -18,21 +20,61 @@ class MoELayer(nn.Module):
         hidden_dim: int,
         config: MoEConfig | None = None,
         activation: Activation = torch.relu,
+        dense_dim: int | None = None,
     ) -> None:
+        """`dense_dim` is the hidden width of CMR's dense network, if not that of an expert."""
         super().__init__()
-        self.config = config or MoEConfig()
-        self.router = Router(model_dim, self.config)
-        self.experts = Experts(self.config.expert_count, model_dim, hidden_dim, activation)
+        self.config = config = config or MoEConfig()
+        self.router = ROUTERS[config.router](model_dim, config)
+        self.experts = Experts(config.expert_count, model_dim, hidden_dim, activation)
+        self.shared = self.cmr = None
+        if config.shared_experts:  # A sum of networks is one network, as wide as all of them.
+            self.shared = Experts(1, model_dim, config.shared_experts * hidden_dim, activation)
+        if config.cmr:
+            self.cmr = ConditionalMix(
+                model_dim, dense_dim or hidden_dim, activation, config.cmr_gate_drop
+            )
 
-    def forward(self, x: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, Routing]:
-        """(..., D) -> (..., D), and the routing of the real tokens in row-major order.
+    def forward(
+        self, x: Tensor, padding_mask: Tensor | None = None, hints: Hints | None = None
+    ) -> tuple[Tensor, Routing]:
+        """(..., L, D) -> (..., L, D), and the routing of the real tokens in row-major order.
 
-        `padding_mask` (...) is true at padding, where the output is zero.
+        `padding_mask` (..., L) is true at padding, where the output is zero.
         """
         real = None if padding_mask is None else ~padding_mask.bool()
         tokens = x.reshape(-1, x.size(-1)) if real is None else x[real]
-        routing = self.router(tokens)
-        output = DISPATCHES[self.config.dispatch](autocast(tokens), routing, self.experts)
+        if hints is None and self.router.reads_whole_sentence:
+            sentences = torch.arange(x.shape[:-1].numel(), device=x.device) // x.size(-2)
+            hints = Hints(sentences=sentences if real is None else sentences[real.flatten()])
+        output, routing = self._forward_tokens(tokens, hints)
         if real is not None:
             output = output.new_zeros(x.shape).index_put((real,), output)
         return output.view(x.shape), routing
+
+    def _forward_tokens(self, tokens: Tensor, hints: Hints | None) -> tuple[Tensor, Routing]:
+        routing = self.router(tokens, hints)
+        inputs = autocast(tokens)
+        output = DISPATCHES[self.config.dispatch](inputs, self._mask_experts(routing), self.experts)
+        if self.shared is not None:
+            output = output + self.shared(inputs, [len(inputs)])
+        if self.cmr is not None:
+            output, gate = self.cmr(tokens, output)
+            routing = replace(routing, gate=gate)
+        if self.config.fom:
+            output = output * self._survival(routing.weights[:, :1], self.config.fom).to(
+                output.dtype
+            )
+        return output, routing
+
+    def _mask_experts(self, routing: Routing) -> Routing:
+        if not self.config.eom:
+            return routing
+        survival = self._survival(routing.weights, self.config.eom)
+        assignments = routing.assignments.masked_fill(survival == 0, routing.expert_count)
+        return replace(routing, assignments=assignments, weights=routing.weights * survival)
+
+    def _survival(self, like: Tensor, rate: float) -> Tensor:
+        """Output masking: zeros and ones in training, with no rescaling, and else their mean."""
+        chance = torch.full_like(like, 1 - rate)
+        return chance.bernoulli() if self.training else chance

@@ -7,6 +7,23 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
+class Hints:
+    """What some routers need to know about the real tokens, beside their vectors."""
+
+    ids: Tensor | None = None
+    """(T) Their places in the dictionary."""
+    sentences: Tensor | None = None
+    """(T) The sentence of each, in ascending order."""
+    summaries: Tensor | None = None
+    """(B, D) What the router reads for a whole sentence, in place of its tokens."""
+
+    def need(self, name: str) -> Tensor:
+        if (value := getattr(self, name)) is None:
+            raise ValueError(f"this router needs hints=Hints({name}=...)")
+        return value
+
+
+@dataclass(frozen=True)
 class Routing:
     """Covers real tokens only. Its floats are fp32, whatever the model's precision."""
 
@@ -15,11 +32,17 @@ class Routing:
     probabilities: Tensor
     """(T, E)"""
     choices: Tensor
-    """(T, K) The experts that the router chose, best first."""
+    """(T, K) The experts that the router chose, best first; E where it chose fewer than K."""
     assignments: Tensor
     """(T, K) As `choices`, but E where a choice was dropped."""
     weights: Tensor
     """(T, K) The share of each choice in the token's output; 0 where it was dropped."""
+    earlier_share: Tensor | None = None
+    """(E) The share of first choices in earlier updates, if the balancing loss is to use that."""
+    chance: Tensor | None = None
+    """(T, E) The chance of being chosen under new noise, for the load-importance loss."""
+    gate: Tensor | None = None
+    """(T) CMR's weight on the experts."""
 
     @property
     def token_count(self) -> int:

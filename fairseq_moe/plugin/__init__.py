@@ -3,7 +3,15 @@
 import sys
 from typing import Any
 
-from fairseq_moe.compat import decoding, error_reports, precision, safe_loading, stock_transformer  # noqa: F401
+from fairseq_moe.compat import (  # noqa: F401
+    decoding,
+    dummy_batches,
+    error_reports,
+    multilingual,
+    precision,
+    safe_loading,
+    stock_transformer,
+)
 from fairseq_moe.compat.patching import Function, around
 from fairseq_moe.errors import SettingError
 from fairseq_moe.plugin import architectures, generator, training  # noqa: F401

@@ -1,6 +1,6 @@
 """`--criterion moe_label_smoothed_cross_entropy`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
@@ -11,23 +11,25 @@ from fairseq.criterions.label_smoothed_cross_entropy import (
 )
 from torch import Tensor
 
-from fairseq_moe.errors import SettingError, require_at_least, require_choice
+from fairseq_moe.errors import SettingError
 from fairseq_moe.kernels.vocabulary_loss import VocabularyLoss, vocabulary_loss
-from fairseq_moe.moe import balance_loss, z_loss
-from fairseq_moe.moe.config import setting
+from fairseq_moe.moe.losses import balance_loss, budget_loss, z_loss
 from fairseq_moe.plugin.statistics import log_statistics, routing_statistics
 from fairseq_moe.plugin.transformer.layout import Layout
+from fairseq_moe.settings import check_limits, setting
 
 NAME = "moe_label_smoothed_cross_entropy"
 
 
 @dataclass
 class MoECriterionConfig(LabelSmoothedCrossEntropyCriterionConfig):
-    moe_gate_loss_wt: float = setting(0.01, "weight of the load-balancing loss")
+    moe_gate_loss_wt: float = setting(0.01, "weight of the load-balancing loss", minimum=0)
     moe_gate_loss_combine_method: str = setting(
-        "average", "average or sum the auxiliary losses of the MoE layers"
+        "average", "average or sum the losses of the MoE layers", choices=("average", "sum")
     )
-    moe_z_loss_wt: float = setting(0.0, "weight of the router z-loss")
+    moe_z_loss_wt: float = setting(0.0, "weight of the router z-loss", minimum=0)
+    cmr_gate_loss_wt: float = setting(0.0, "weight of CMR's budget loss", minimum=0)
+    cmr_gate_loss_p: float = setting(1.0, "the mean gate that the budget loss asks for", minimum=0)
 
 
 @register_criterion(NAME, dataclass=MoECriterionConfig)
@@ -38,13 +40,11 @@ class MoECriterion(LabelSmoothedCrossEntropyCriterion):
         super().__init__(
             task, cfg.sentence_avg, cfg.label_smoothing, cfg.ignore_prefix_size, cfg.report_accuracy
         )
-        require_at_least("moe_gate_loss_wt", cfg.moe_gate_loss_wt, 0)
-        require_at_least("moe_z_loss_wt", cfg.moe_z_loss_wt, 0)
-        method = cfg.moe_gate_loss_combine_method
-        require_choice("moe_gate_loss_combine_method", method, ("average", "sum"))
-        self.gate_loss_weight = cfg.moe_gate_loss_wt
-        self.z_loss_weight = cfg.moe_z_loss_wt
-        self.average_layers = method == "average"
+        values = {
+            declared.name: getattr(cfg, declared.name) for declared in fields(MoECriterionConfig)
+        }
+        self.settings = MoECriterionConfig(**values)
+        check_limits(self.settings)
 
     def forward(
         self, model: Any, sample: dict[str, Any], reduce: bool = True
@@ -74,13 +74,17 @@ class MoECriterion(LabelSmoothedCrossEntropyCriterion):
             log |= routing_statistics(model, routings, gate, z)
 
         # Sums over tokens, like the cross-entropy, so that fairseq normalises all three alike.
-        auxiliary = zero
-        if self.gate_loss_weight and model.plan.moe.balance_loss != "none":
-            auxiliary = auxiliary + self.gate_loss_weight * gate
-        if self.z_loss_weight:
-            auxiliary = auxiliary + self.z_loss_weight * z
-        layers = max(len(routings), 1) if self.average_layers else 1
-        return scored.loss + auxiliary / layers, sample_size, log
+        settings, auxiliary = self.settings, zero
+        if settings.moe_gate_loss_wt and model.plan.moe.balance_loss != "none":
+            auxiliary = auxiliary + settings.moe_gate_loss_wt * gate
+        if settings.moe_z_loss_wt:
+            auxiliary = auxiliary + settings.moe_z_loss_wt * z
+        if settings.moe_gate_loss_combine_method == "average":
+            auxiliary = auxiliary / max(len(routings), 1)
+        if settings.cmr_gate_loss_wt and routings:
+            budget = budget_loss(routings.values(), settings.cmr_gate_loss_p)
+            auxiliary = auxiliary + settings.cmr_gate_loss_wt * sample["ntokens"] * budget
+        return scored.loss + auxiliary, sample_size, log
 
     def _score(self, target: Tensor, features: Tensor, weight: Tensor) -> VocabularyLoss:
         counted = target != self.padding_idx

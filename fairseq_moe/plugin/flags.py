@@ -5,7 +5,8 @@ from dataclasses import Field, dataclass, fields
 from typing import Any, get_args
 
 from fairseq_moe.errors import SettingError, flag
-from fairseq_moe.moe.config import MoEConfig, check_limits, setting
+from fairseq_moe.moe.config import ROUTERS, MoEConfig
+from fairseq_moe.settings import check_limits, setting, setting_name
 
 SIDES = ("encoder", "decoder")
 
@@ -33,7 +34,7 @@ class ModelFlags:
 
 
 FLAGS: dict[str, Field] = {
-    **{f"moe_{declared.name}": declared for declared in fields(MoEConfig)},
+    **{setting_name(declared, "moe_"): declared for declared in fields(MoEConfig)},
     **{declared.name: declared for declared in fields(ModelFlags)},
 }
 
@@ -55,7 +56,7 @@ def add_flags(parser: ArgumentParser) -> None:
 def _read(config_class: type, args: Namespace, prefix: str = "") -> Any:
     values = {}
     for declared in fields(config_class):
-        name, kind = prefix + declared.name, value_type(declared)
+        name, kind = setting_name(declared, prefix), value_type(declared)
         value = values[declared.name] = getattr(args, name, declared.default)
         # YAML and --model-overrides bypass the parser's types.
         if value != declared.default and type(value) not in (kind, int if kind is float else kind):
@@ -94,6 +95,16 @@ class ExpertPlan:
                 moe if frequency and (i + 1) % frequency == 0 else None for i in origins
             ]
         _refuse_idle_frequencies(args, layers)
+        if ROUTERS[moe.router].reads_whole_sentence and any(layers["decoder"]):
+            raise SettingError(
+                f"--moe-router {moe.router} would read future words in the decoder; "
+                "add --decoder-moe-freq 0."
+            )
+        if moe.route_by == "sentence" and args.encoder_embed_dim != args.decoder_embed_dim:
+            raise SettingError(
+                "--moe-route-by sentence routes the decoder by the encoder's output; "
+                "make --decoder-embed-dim equal --encoder-embed-dim."
+            )
         return cls(flags, moe, layers)
 
 

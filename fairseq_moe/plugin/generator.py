@@ -29,6 +29,7 @@ class ModelDecoding:
         self.decoder = decoder = model.decoder
         output, self.source_layout = model.encoder.encode(src_tokens)
         self.source: Tensor | None = output.x
+        self.routing_key = output.routing_key
         heads, width = model.cfg.decoder.attention_heads, model.cfg.decoder.embed_dim
         empty = autocast(output.x.new_empty(len(src_tokens), heads, 0, width // heads))
         self.cache = BeamCache(len(decoder.layers), empty, beam)
@@ -37,18 +38,23 @@ class ModelDecoding:
     def logits(self, words: Tensor) -> Tensor:
         self.length += 1
         decoder = self.decoder
-        context = Context(Layout(*words.shape), self.cache.open_step(), self.source_layout)
-        x = decoder.embed_step(words.flatten(), self.length)
+        layout, ids = Layout(len(words), words.size(1)), words.flatten()
+        hints = decoder.hints(ids, layout, self.routing_key)
+        context = Context(layout, self.cache.open_step(), self.source_layout, hints)
+        x = decoder.embed_step(ids, self.length)
         output = decoder.run_layers(x, context, self.source, self.cache.layers)
         self.source = None  # The cache has its keys and values now.
         return decoder.output_layer(decoder.project(output.x)).unflatten(0, words.shape)
 
     def reorder(self, sentences: NDArray | None, parents: NDArray) -> None:
         self.cache.reorder(sentences, parents)
-        visible = self.source_layout.visible
-        if sentences is not None and visible is not None:
-            kept = torch.from_numpy(sentences).to(visible.device)
+        if sentences is None:
+            return
+        kept = torch.from_numpy(sentences)
+        if (visible := self.source_layout.visible) is not None:
             self.source_layout = replace(self.source_layout, visible=visible[kept])
+        if self.routing_key is not None:
+            self.routing_key = self.routing_key[kept]
 
 
 class EnsembleDecoding:

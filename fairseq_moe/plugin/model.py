@@ -8,12 +8,15 @@ from fairseq.models import register_model
 from fairseq.models.transformer import TransformerConfig, TransformerModel, TransformerModelBase
 from torch import Tensor, nn
 
+from fairseq_moe.moe import MoELayer
 from fairseq_moe.plugin.flags import ExpertPlan, add_flags
+from fairseq_moe.plugin.fork_flags import add_fork_flags
 from fairseq_moe.plugin.freezing import freeze
 from fairseq_moe.plugin.settings import as_namespace, take_layers_to_keep
 from fairseq_moe.plugin.state import adapt_state
 from fairseq_moe.plugin.transformer.decoder import Decoder
 from fairseq_moe.plugin.transformer.encoder import Encoder
+from fairseq_moe.plugin.transformer.languages import TargetLanguages
 
 NAME = "moe_transformer"
 
@@ -37,6 +40,7 @@ class MoETransformerModel(TransformerModelBase):
     def add_args(cls, parser: ArgumentParser) -> None:
         TransformerModel.add_args(parser)
         add_flags(parser)
+        add_fork_flags(parser)
 
     @classmethod
     def build_model(cls, settings: Any, task: Any) -> "MoETransformerModel":
@@ -47,6 +51,7 @@ class MoETransformerModel(TransformerModelBase):
         cfg = TransformerConfig.from_namespace(Namespace(**stock_args))
         cfg.layers_to_keep = layers_to_keep
         cfg.plan = ExpertPlan.from_args(args)
+        cfg.languages = TargetLanguages.of(task) if cfg.plan.moe.route_by == "language" else None
         return super().build_model(cfg, task)
 
     @classmethod
@@ -71,7 +76,7 @@ class MoETransformerModel(TransformerModelBase):
         `score(features, output_weight)` takes the place of the logits. A loss computed that way
         is part of this call, where DistributedDataParallel can see the weight being used.
         """
-        encoder_out = self.encoder(src_tokens)
+        encoder_out = self.encoder(src_tokens, target_tokens=prev_output_tokens)
         if score is None:
             decoder_options["return_all_hiddens"] = return_all_hiddens
             return self.decoder(prev_output_tokens, encoder_out, **decoder_options)
@@ -79,6 +84,10 @@ class MoETransformerModel(TransformerModelBase):
             prev_output_tokens, encoder_out, features_only=True, need_attn=False
         )
         return score(features, self.decoder.output_projection.weight), extra
+
+    def moe_layers(self) -> list[MoELayer]:
+        """In the order of `moe_layer_names`."""
+        return [self.get_submodule(name).moe_layer for name in self.moe_layer_names]
 
     def prepare_for_inference_(self, cfg: Any) -> None:
         """fairseq forbids training after this call, so the weights are fixed."""

@@ -14,6 +14,7 @@ from omegaconf import OmegaConf, open_dict
 from fairseq_moe.compat.patching import Function, around
 from fairseq_moe.errors import SettingError, flag
 from fairseq_moe.plugin.flags import FLAGS, SIDES, ExpertPlan, layer_origins, origins_key
+from fairseq_moe.plugin.fork_flags import FORK_FLAGS, check_fork_flags
 
 # Stock transformer flags that this model does not implement.
 UNSUPPORTED = (
@@ -31,7 +32,7 @@ UNSUPPORTED = (
     "tie_adaptive_proj",
     "tie_adaptive_weights",
 )
-OUR_KEYS = {*FLAGS, *map(origins_key, SIDES)}
+OUR_KEYS = {*FLAGS, *FORK_FLAGS, *map(origins_key, SIDES)}
 
 
 def as_namespace(settings: Any) -> Namespace:
@@ -56,6 +57,7 @@ def complete(settings: Any, fill_sizes: Callable[[Namespace], None]) -> None:
     fill_sizes(args)
     vars(args).setdefault("base_layers", 0)  # The trainer reads it when it saves.
     _refuse_unsupported(args)
+    check_fork_flags(args)
     ExpertPlan.from_args(args)
     store(settings, vars(args))
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from fairseq_moe.moe.routing import Routing, count_by_expert
 
 LOAD = "_moe_load"  # The underscore hides a meter from the log.
-PER_TOKEN = ("moe_gate_loss", "moe_z_loss", "moe_entropy")
+FIRST_LOAD = "_moe_first_load"
+PER_TOKEN = ("moe_gate_loss", "moe_z_loss", "moe_entropy", "cmr_gate")
 
 
 @torch.no_grad()
@@ -19,11 +20,16 @@ def routing_statistics(
     """Sums for one micro-batch. Their keys and shapes do not depend on which layers ran."""
     expert_count = model.plan.moe.expert_count
     load = gate_loss.new_zeros(len(model.moe_layer_names), expert_count, dtype=torch.int64)
-    entropy, dropped = torch.zeros_like(gate_loss), load.new_zeros(())
+    first_load, dropped = torch.zeros_like(load), load.new_zeros(())
+    entropy, cmr_gate = torch.zeros_like(gate_loss), torch.zeros_like(gate_loss)
     for name, routing in routings.items():
-        load[model.moe_layer_names.index(name)] = count_by_expert(routing.choices, expert_count)
+        row = model.moe_layer_names.index(name)
+        load[row] = count_by_expert(routing.choices, expert_count)
+        first_load[row] = count_by_expert(routing.choices[:, 0], expert_count)
         entropy += torch.special.entr(routing.probabilities).sum()
         dropped += (routing.assignments != routing.choices).sum()
+        if routing.gate is not None:
+            cmr_gate += routing.gate.sum()
     return {
         "moe_tokens": sum(routing.token_count for routing in routings.values()),
         "moe_gate_loss": gate_loss.detach(),
@@ -31,7 +37,8 @@ def routing_statistics(
         "moe_entropy": entropy,
         "moe_dropped": dropped,
         LOAD: load,
-    }
+        FIRST_LOAD: first_load,
+    } | ({"cmr_gate": cmr_gate} if model.plan.moe.cmr else {})
 
 
 def log_statistics(logging_outputs: list[dict[str, Any]]) -> None:
@@ -40,7 +47,7 @@ def log_statistics(logging_outputs: list[dict[str, Any]]) -> None:
 
     if not (tokens := total("moe_tokens")):
         return
-    for key in PER_TOKEN:
+    for key in filter(logging_outputs[0].__contains__, PER_TOKEN):
         metrics.log_scalar(key, total(key) / tokens, tokens, priority=30, round=3)
     load = total(LOAD)
     metrics.log_scalar(

@@ -5,10 +5,11 @@ from typing import Any
 from fairseq.trainer import Trainer
 
 from fairseq_moe.compat.patching import Function, around
-from fairseq_moe.errors import SettingError
+from fairseq_moe.errors import SettingError, flag
 from fairseq_moe.kernels.memory import keep_freed_memory
 from fairseq_moe.plugin import adam
 from fairseq_moe.plugin.criterion import NAME, MoECriterion, MoECriterionConfig
+from fairseq_moe.plugin.statistics import FIRST_LOAD, LOAD
 
 
 @around(Trainer, "__init__")
@@ -39,18 +40,51 @@ def _speed_up_updates(build: Function, trainer: Any) -> None:
             keep_freed_memory()
 
 
+@around(Trainer, "_reduce_and_log_stats")
+def _update_balance_state(
+    reduce: Function,
+    trainer: Any,
+    logs: list[dict[str, Any]],
+    sample_size: Any,
+    grad_norm: Any = None,
+) -> Any:
+    """Only a successful update comes here with a norm, and its logs are summed over the ranks."""
+    model = trainer.get_model()
+    if (
+        grad_norm is not None
+        and getattr(model, "moe_layer_names", None)
+        and model.plan.moe.keeps_balance_state
+    ):
+        loads: list[Any] = [sum(log[key] for log in logs) for key in (LOAD, FIRST_LOAD)]
+        for layer, load, first_load in zip(model.moe_layers(), *loads, strict=True):
+            layer.router.balance.update(load, first_load)
+    return reduce(trainer, logs, sample_size, grad_norm)
+
+
 def _check_criterion(model: Any, criterion: Any) -> None:
-    balanced = model.plan.moe.balance_loss != "none"
+    moe = model.plan.moe
     if not isinstance(criterion, MoECriterion):
-        if balanced:
+        if moe.bias_update_rate:
+            raise SettingError(
+                f"--moe-bias-update-rate needs the experts' load; use --criterion {NAME}."
+            )
+        if moe.balance_loss != "none":
             raise SettingError(
                 f"this --criterion would drop the balancing loss; use --criterion {NAME}, "
                 "or --moe-balance-loss none to train without it."
             )
-    elif not balanced and criterion.gate_loss_weight not in (
-        0,
-        MoECriterionConfig.moe_gate_loss_wt,
-    ):
-        raise SettingError(
-            "--moe-gate-loss-wt does nothing with --moe-balance-loss none; drop one."
-        )
+        return
+    obstacles = [
+        ("moe_gate_loss_wt", moe.balance_loss == "none", "with --moe-balance-loss none"),
+        ("moe_gate_loss_wt", moe.router == "hash", "with --moe-router hash"),
+        ("moe_z_loss_wt", moe.router == "hash", "with --moe-router hash"),
+        ("cmr_gate_loss_wt", not moe.cmr, "without --moe-cmr"),
+        ("cmr_gate_loss_wt", moe.balance_scope == "update", "with --moe-balance-scope update"),
+        ("cmr_gate_loss_p", not criterion.settings.cmr_gate_loss_wt, "without --cmr-gate-loss-wt"),
+    ]
+    for name, blocked, reason in obstacles:
+        if blocked and getattr(criterion.settings, name) not in (
+            0,
+            getattr(MoECriterionConfig, name),
+        ):
+            raise SettingError(f"{flag(name)} does not work {reason}; drop it.")

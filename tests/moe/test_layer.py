@@ -192,7 +192,13 @@ def test_router_and_losses_stay_on_the_device_of_their_input():
     layer = make(capacity_factor=1.0)
     layer(torch.randn(5, 8))
     routing = layer.to("meta").router(torch.empty(5, 8, device="meta"))
-    results = [*vars(routing).values(), balance_loss(routing), z_loss(routing)]
+    results = [
+        routing.logits,
+        routing.assignments,
+        routing.weights,
+        balance_loss(routing),
+        z_loss(routing),
+    ]
     assert all(result.is_meta for result in results)
 
 

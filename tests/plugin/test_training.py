@@ -10,7 +10,7 @@ from fairseq import metrics
 from fairseq.trainer import Trainer
 from torch.testing import assert_close
 
-from tests.commands import MOE, ROOT, STOCK, USER_DIR, generate, run, train
+from tests.commands import MOE, ROOT, STOCK, USER_DIR, generate, hydra_train, train
 from tests.models import batch, build, config
 
 KEYS = {"moe_gate_loss", "moe_z_loss", "moe_max_load", "moe_unused", "moe_dropped", "moe_entropy"}
@@ -127,16 +127,9 @@ def test_a_diverged_run_says_so(data, tmp_path):
     assert result.output.endswith("gradients are Nan/Inf\n")
 
 
-def hydra_train(data, folder, name, overrides, **options):
-    flags = f"""--config-dir configs --config-name {name} task.data={data} dataset.max_tokens=100
-        checkpoint.save_dir={folder} common.log_format=json common.log_interval=1
-        optimization.max_update=2 optimization.update_freq=[1] dataset.num_workers=0
-        dataset.disable_validation=true hydra.job_logging.handlers.file.filename={folder}/log
-        {overrides}"""
-    return run("hydra_train", flags, cwd=ROOT, **options)
-
-
-@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "configs").glob("*.yaml")))
+@pytest.mark.parametrize(
+    "name", sorted({path.stem for path in (ROOT / "configs").glob("*.yaml")} - {"multilingual"})
+)
 def test_each_recipe_trains(data, tmp_path, name):
     result = hydra_train(data, tmp_path, name, "checkpoint.no_save=true common.fp16_init_scale=1")
     assert len(result.series("moe_gate_loss")) == 2

@@ -66,13 +66,17 @@ class Decoder(Stack, FairseqIncrementalDecoder):
             cache = None
             layout = Layout.of(prev_output_tokens.eq(self.padding_idx))
             visible = layout.visible if full_context_alignment else _causal(layout, source.device)
-            context = Context(layout, visible, source_layout)
-            x = self.embed_batch(prev_output_tokens, context)
+            ids, x = layout.pack(prev_output_tokens), self.embed_batch(prev_output_tokens, layout)
         else:
             cache = incremental_state.setdefault(self, RowCache()).layers
-            layout = Layout(len(prev_output_tokens), 1)
-            context = Context(layout, None, source_layout)
-            x = self.embed_step(prev_output_tokens[:, -1], prev_output_tokens.size(1))
+            layout, visible, ids = (
+                Layout(len(prev_output_tokens), 1),
+                None,
+                prev_output_tokens[:, -1],
+            )
+            x = self.embed_step(ids, prev_output_tokens.size(1))
+        hints = self.hints(ids, layout, next(iter(encoder_out.get("routing_key", ())), None))
+        context = Context(layout, visible, source_layout, hints)
 
         if need_attn and alignment_layer is None:
             alignment_layer = len(self.layers) - 1

@@ -6,7 +6,7 @@ from fairseq.modules import LayerNorm
 from torch import Tensor, nn
 
 from fairseq_moe.kernels.dropout import dropout
-from fairseq_moe.moe import MoEConfig, MoELayer, Routing
+from fairseq_moe.moe import Hints, MoEConfig, MoELayer, Routing
 from fairseq_moe.plugin.transformer.attention import Attention
 from fairseq_moe.plugin.transformer.basics import Activation, Dropout, Linear
 from fairseq_moe.plugin.transformer.layout import Layout
@@ -19,7 +19,8 @@ class Context(NamedTuple):
     layout: Layout
     visible: Tensor | None
     """The mask of self-attention."""
-    source_layout: Layout | None = None
+    source_layout: Layout | None
+    hints: Hints
 
 
 class LayerOutput(NamedTuple):
@@ -49,7 +50,9 @@ class Layer(nn.Module):
 
         activation_dropout = Dropout(cfg.activation_dropout or cfg.relu_dropout, stock_name)
         activation = Activation(str(cfg.activation_fn), activation_dropout)
-        self.moe_layer = MoELayer(width, hidden_dim, moe, activation) if moe else None
+        self.moe_layer = (
+            MoELayer(width, hidden_dim, moe, activation, sizes.ffn_embed_dim) if moe else None
+        )
         if moe is None:
             self.fc1 = Linear(width, hidden_dim)
             self.activation = activation
@@ -72,7 +75,7 @@ class Layer(nn.Module):
         need_attention: bool = False,
     ) -> LayerOutput:
         """`x` and `source` are packed, (T, D). A cache supplies and gains keys and values."""
-        layout, visible, source_layout = context
+        layout, visible, source_layout, hints = context
         routing = attention = None
 
         y = self._enter(x, self.self_attn_layer_norm)
@@ -96,5 +99,5 @@ class Layer(nn.Module):
         if self.moe_layer is None:
             y = self.fc2(self.activation(self.fc1(y)))
         else:
-            y, routing = self.moe_layer(y)
+            y, routing = self.moe_layer(y, hints=hints)
         return LayerOutput(self._leave(x, y, self.final_layer_norm), routing, attention)

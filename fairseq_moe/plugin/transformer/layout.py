@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 
@@ -22,6 +23,13 @@ class Layout:
         if len(real_index) == real.numel():
             return cls(sentences, length)
         return cls(sentences, length, real_index, real[:, None, None, :])
+
+    def sentence_of_token(self, device: torch.device) -> Tensor:
+        """(T)"""
+        index = self.real_index
+        if index is None:
+            index = torch.arange(self.sentences * self.length, device=device)
+        return index // self.length
 
     def pack(self, padded: Tensor) -> Tensor:
         flat = padded.flatten(0, 1)

@@ -6,15 +6,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from fairseq.distributed import fsdp_wrap
 from fairseq.modules import LayerNorm, PositionalEmbedding
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fairseq_moe.moe import Routing
+from fairseq_moe.moe import Hints, Routing
 from fairseq_moe.plugin.flags import ExpertPlan
 from fairseq_moe.plugin.transformer.basics import Dropout
 from fairseq_moe.plugin.transformer.layer import Context, Layer, LayerOutput
+from fairseq_moe.plugin.transformer.layout import Layout
 from fairseq_moe.search.cache import LayerCache
 
 
@@ -26,6 +28,8 @@ class StackOutput:
     routings: dict[str, Routing] = field(default_factory=dict)
     """By layer name, for the MoE layers that ran."""
     source_attention: Tensor | None = None
+    routing_key: Tensor | None = None
+    """From the encoder: what the decoder is routed by. See `Stack.hints`."""
 
 
 class Stack(nn.Module):
@@ -36,6 +40,7 @@ class Stack(nn.Module):
     ) -> None:
         sizes, width = getattr(cfg, self.side), embed_tokens.embedding_dim
         self.max_length = max_length
+        self.moe, self.languages = plan.moe, cfg.languages
         self.padding_idx: Any = embed_tokens.padding_idx
         self.layerdrop = sizes.layerdrop
         self.checkpoint_activations = cfg.checkpoint_activations
@@ -84,11 +89,20 @@ class Stack(nn.Module):
             x = self.layernorm_embedding(x)
         return self.dropout_module(x)
 
-    def embed_batch(self, tokens: Tensor, context: Context) -> Tensor:
+    def embed_batch(self, tokens: Tensor, layout: Layout) -> Tensor:
         """(B, L) -> (T, D)"""
-        pack = context.layout.pack
+        pack = layout.pack
         positions = None if self.embed_positions is None else pack(self.embed_positions(tokens))
         return self.embed(pack(tokens), positions)
+
+    def hints(self, ids: Tensor, layout: Layout, key: Tensor | None) -> Hints:
+        """`key` is each sentence's language (B) or summary (B, D), or None to route by token."""
+        if key is None and self.moe.router == "softmax":
+            return Hints(ids)
+        if key is not None and self.languages is not None:
+            key = self.embed_tokens(key.new_tensor(self.languages.tags[self.side])[key])
+        summaries = None if key is None else F.layer_norm(key.float(), key.shape[1:])
+        return Hints(ids, layout.sentence_of_token(ids.device), summaries)
 
     def run_layers(
         self,

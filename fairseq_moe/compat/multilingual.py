@@ -1,0 +1,50 @@
+"""Lets the hub and hydra use fairseq 0.12.2's multilingual task."""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from fairseq import tasks
+from fairseq.hub_utils import GeneratorHubInterface
+from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
+from omegaconf import DictConfig, OmegaConf
+from torch import Tensor
+
+from fairseq_moe.compat.patching import Function, around
+from fairseq_moe.errors import SettingError
+
+NAME = "translation_multi_simple_epoch"
+
+
+@around(TranslationMultiSimpleEpochTask, "build_generator")
+def _accept_the_hub(build: Function, *args: Any, **kwargs: Any) -> Any:
+    """The hub always passes this argument, which the task does not take."""
+    if kwargs.get("prefix_allowed_tokens_fn", False) is None:
+        del kwargs["prefix_allowed_tokens_fn"]
+    return build(*args, **kwargs)
+
+
+@around(GeneratorHubInterface, "decode")
+def _strip_the_language_tag(decode: Function, hub: Any, tokens: Tensor) -> str:
+    """fairseq-generate strips it, but the hub does not."""
+    task = hub.task
+    if isinstance(task, TranslationMultiSimpleEpochTask) and not task.args.keep_inference_langtok:
+        tag = task.data_manager.get_decoder_langtok(
+            task.args.target_lang, task.args.langtoks["main"][1]
+        )
+        tokens = tokens if tag is None else tokens[tokens != tag]
+    return decode(hub, tokens)
+
+
+@around(tasks, "setup_task")
+def _accept_a_recipe(setup: Function, cfg: Any, **kwargs: Any) -> Any:
+    """The task has no dataclass, so give it the flat flags that the command line would."""
+    if not (isinstance(cfg, DictConfig) and cfg.get("_name") == NAME):
+        return setup(cfg, **kwargs)
+    parser = ArgumentParser()
+    TranslationMultiSimpleEpochTask.add_args(parser)
+    flags = vars(parser.parse_args([cfg.data])) | {"task": NAME, "_name": NAME}
+    given: Any = OmegaConf.to_container(cfg, resolve=True)
+    if unknown := given.keys() - flags.keys():
+        raise SettingError(f"{NAME} has no setting {min(unknown)}; check its spelling.")
+    root = cfg._get_parent()
+    return setup(Namespace(**{**root.common, **root.dataset, **flags, **given}), **kwargs)

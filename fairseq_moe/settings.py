@@ -1,0 +1,30 @@
+"""Declares a setting once, with its default, help text and limits."""
+
+from dataclasses import Field, field, fields
+from typing import Any
+
+from fairseq_moe.errors import SettingError, flag, require_at_least, require_choice
+
+
+def setting(default: Any, help: str, **notes: Any) -> Any:
+    """The notes are `choices`, `minimum`, `below`, and `name` where that of its flag differs."""
+    return field(default=default, metadata={"help": help, **notes})
+
+
+def setting_name(declared: Field, prefix: str) -> str:
+    return declared.metadata.get("name", prefix + declared.name)
+
+
+def check_limits(config: Any, prefix: str = "") -> None:
+    """Hold every `setting` of a dataclass to its limits."""
+    for declared in fields(config):
+        name, value = setting_name(declared, prefix), getattr(config, declared.name)
+        limits = declared.metadata
+        if value == declared.default:
+            continue
+        if "choices" in limits:
+            require_choice(name, value, limits["choices"])
+        if "minimum" in limits:
+            require_at_least(name, value, limits["minimum"])
+        if "below" in limits and value >= limits["below"]:
+            raise SettingError(f"{flag(name)} cannot be {value}; set it below {limits['below']}.")

@@ -1,0 +1,36 @@
+"""Runs the fast search beside fairseq's own."""
+
+import torch
+from torch.testing import assert_close
+
+from fairseq_moe.plugin.generator import FastGenerator
+from tests.models import EOS, build
+
+
+def talkative(flags, seed, words):
+    """A random model with varied words, which ends its sentences at varied lengths."""
+    built = build(flags, seed=seed, words=words)
+    decoder = built.model.decoder
+    weight = 0.4 * torch.randn_like(decoder.output_projection.weight)
+    weight[EOS] *= 2
+    decoder.output_projection.weight = torch.nn.Parameter(weight)
+    return built
+
+
+def both_searches(builts, options, sample, **arguments):
+    models, task = [built.model for built in builts], builts[0].task
+    fast = task.build_generator(models, options)
+    stock = task.build_generator(models, options, seq_gen_cls=StockGenerator)
+    assert type(fast) is FastGenerator
+    return [generator.generate(models, sample, **arguments) for generator in (fast, stock)]
+
+
+def assert_same_hypotheses(actual, expected):
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert [h["tokens"].tolist() for h in ours] == [h["tokens"].tolist() for h in theirs]
+        for key in ("score", "positional_scores"):
+            assert_close([h[key] for h in ours], [h[key] for h in theirs], atol=1e-4, rtol=1e-5)
+
+
+class StockGenerator(FastGenerator.__base__):
+    """A subclass is never upgraded."""
