@@ -3,10 +3,10 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from benchmarks import decoding, layer, methods, training
+from benchmarks import decoding, layer, methods, parallel, training
 from benchmarks.plot import plot_speeds
 
-PARTS = ("training", "precision", "scaling", "layer", "decoding", "trained", "methods")
+PARTS = ("training", "precision", "scaling", "layer", "decoding", "trained", "methods", "parallel")
 
 
 def main() -> None:
@@ -44,6 +44,8 @@ def main() -> None:
         decoding.run_trained(decoding.Models(*args.trained))
     if "methods" in args.only and args.data:
         methods.run(args.data)
+    if "parallel" in args.only:
+        parallel.run()
 
 
 main()

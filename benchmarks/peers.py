@@ -5,8 +5,10 @@ ours never does.
 """
 
 from argparse import ArgumentParser, Namespace
+from importlib import import_module
 from typing import Any
 
+import torch
 from fairseq.criterions import label_smoothed_cross_entropy as stock
 from fairseq.criterions import register_criterion
 from fairseq.models import register_model, register_model_architecture
@@ -29,10 +31,21 @@ class DeepSpeed(Peer):
         self.layer = MoE(
             width, expert, experts, ranks, k=2, use_rts=False, top2_2nd_expert_sampling=False
         )
+        self.ranks = ranks
+        if ranks > 1:
+            import_module("deepspeed").init_distributed("gloo")
+            self.layer.set_deepspeed_parallelism()
+            for parameter in self.layer.deepspeed_moe.experts.parameters():
+                parameter.expert = True
 
     def forward(self, x: Tensor) -> Tensor:
-        output, self.loss, _ = self.layer(x)
-        return output
+        tokens = x.flatten(0, 1)
+        if self.ranks > 1:  # It needs as many tokens on every rank.
+            most = torch.tensor(len(tokens))
+            torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
+            tokens = nn.functional.pad(tokens, (0, 0, 0, int(most) - len(tokens)))
+        output, self.loss, _ = self.layer(tokens)
+        return output[: x.shape[:2].numel()].view_as(x)
 
 
 class MixtureOfExperts(Peer):
@@ -72,12 +85,15 @@ class PeerTransformer(TransformerModel):
         super().add_args(parser)
         parser.add_argument("--peer", choices=PEERS)
         parser.add_argument("--experts", type=int)
+        parser.add_argument("--peer-ranks", type=int, help="shard DeepSpeed's experts")
 
     @classmethod
     def build_model(cls, args: Namespace, task: Any) -> TransformerModel:
         model = super().build_model(args, task)
         for layer in (*model.encoder.layers[1::2], *model.decoder.layers[1::2]):
-            layer.fc1 = PEERS[args.peer](layer.embed_dim, layer.fc1.out_features, args.experts)
+            sizes = layer.embed_dim, layer.fc1.out_features, args.experts
+            ranks = getattr(args, "peer_ranks", None)
+            layer.fc1 = DeepSpeed(*sizes, ranks) if ranks else PEERS[args.peer](*sizes)
             layer.activation_fn = layer.fc2 = nn.Identity()
         return model
 

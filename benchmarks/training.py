@@ -61,7 +61,11 @@ class Measurement(NamedTuple):
     peak_megabytes: float
 
 
-def _train(data: str, case: Case, flags: str) -> Measurement:
+def write_corpus(folder: Path, case: Case) -> None:
+    harness.write_corpus(folder, case.vocabulary, case.length, 60 * case.tokens // case.length)
+
+
+def train_in_this_process(data: str, case: Case, flags: str) -> Measurement:
     import_module("benchmarks.peers")
     marks = []
 
@@ -76,10 +80,11 @@ def _train(data: str, case: Case, flags: str) -> Measurement:
     precision = "" if case.precision == "fp32" else f"--{case.precision} --fp16-init-scale 1"
     harness.fairseq(
         "train",
-        f"""{data} {flags.format(case.experts)} {harness.size_flags(case.size)} {precision}
+        f"""{data} {harness.size_flags(case.size)} {precision}
         --share-all-embeddings --dropout 0.1 --label-smoothing 0.1 --optimizer adam --lr 1e-5
         --max-tokens {case.tokens} --max-update {case.updates + 1} --save-dir {data} --no-save
-        --valid-subset train --disable-validation --num-workers 0 --distributed-world-size 1""",
+        --valid-subset train --disable-validation --num-workers 0 --distributed-world-size 1
+        {flags.format(case.experts)}""",
     )
     # From one update's end to the next, so that loading and logging count, and warm-up does not.
     speeds = [words / (end - start) for (start, _), (end, words) in pairwise(marks)]
@@ -90,12 +95,10 @@ def measure(case: Case, systems: dict[str, str]) -> dict[str, Measurement | None
     """None marks a peer that cannot run the case."""
     results: dict[str, Measurement | None] = {}
     with TemporaryDirectory() as data:
-        harness.write_corpus(
-            Path(data), case.vocabulary, case.length, 60 * case.tokens // case.length
-        )
+        write_corpus(Path(data), case)
         for name, flags in systems.items():
             try:
-                results[name] = harness.in_new_process(_train, data, case, flags)
+                results[name] = harness.in_new_process(train_in_this_process, data, case, flags)
             except RuntimeError:
                 if name not in PEERS or case.precision == "fp32":
                     raise

@@ -8,6 +8,7 @@ import shlex
 import sys
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -93,9 +94,33 @@ def run(command, flags, check=True, **options):
     return start(command, flags, **options)(check=check)
 
 
+def training_flags(data, folder, flags, model=MOE):
+    return f"{data} --user-dir {USER_DIR} --save-dir {folder} {model} {TRAINING} {flags}"
+
+
 def train(data, folder, flags, model=MOE, **options):
-    flags = f"{data} --user-dir {USER_DIR} --save-dir {folder} {model} {TRAINING} {flags}"
-    return run("train", flags, **options)
+    return run("train", training_flags(data, folder, flags, model), **options)
+
+
+def run_ranks(command, flags, ranks, check=True, prepare=None):
+    """The Result of each gloo rank. A rank that hangs fails the test."""
+    with tempfile.TemporaryDirectory() as folder:
+        flags += f""" --cpu --distributed-world-size {ranks} --distributed-no-spawn
+            --distributed-init-method file://{folder}/store --distributed-rank"""
+        waits = [
+            start(command, f"{flags} {rank}", prepare=partial(_be_a_rank, rank, prepare))
+            for rank in range(ranks)
+        ]
+        results = [wait(timeout=90, check=False) for wait in waits]
+    failures = [result.output[-900:] for result in results if result.code]
+    assert not (check and failures), "\n".join(failures)
+    return results
+
+
+def _be_a_rank(rank, prepare):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    import_module("torch").set_num_threads(1)
+    prepare and prepare(rank)
 
 
 def generate(data, checkpoint, flags="", **options):

@@ -4,6 +4,7 @@ Both forms hold stacked matrices (E, out, in) and act like `grouped_linear`.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ def _by_group(
 
 
 class PackedWeights:
-    """Copies in oneDNN's own layout, made on first use and again if the weights change."""
+    """Copies in oneDNN's own layout, made on first use and again when torch changes the weights."""
 
     def __init__(self) -> None:
         self._source: Tensor | None = None  # Held, so that no new weights can take its address.
@@ -63,13 +64,9 @@ class PackedWeights:
     def __call__(
         self, rows: Tensor, weight: Tensor, bias: Tensor | None, sizes: list[int]
     ) -> Tensor:
-        source = self._source
-        if (
-            source is None
-            or source.data_ptr() != weight.data_ptr()
-            or self._version != weight._version
-        ):
-            self._source, self._version, self._matrices = weight.detach(), weight._version, {}
+        source, version = self._source, 0 if weight.is_inference() else weight._version
+        if source is None or source.data_ptr() != weight.data_ptr() or self._version != version:
+            self._source, self._version, self._matrices = weight.detach(), version, {}
 
         def multiply(index: int, group: Tensor) -> Tensor:
             if index not in self._matrices:
@@ -86,9 +83,8 @@ class PackedWeights:
 class Int8Weights:
     """One scale for each row of the weights and of the input, so that no token affects another."""
 
-    def __init__(self, weight: Tensor) -> None:
-        # Without VNNI, oneDNN adds pairs of products in 16 bits, which 8-bit weights overflow.
-        largest = 127 if hardware.VNNI else 63
+    def __init__(self, weight: Tensor, largest: int | None = None) -> None:
+        largest = largest or _largest_exact_weight()
         self.width = weight.size(-2)
         self.scales, self.matrices = [], []
         for matrix in weight.detach().view(-1, *weight.shape[-2:]):
@@ -127,6 +123,13 @@ class Int8Weights:
         return torch.ops.onednn.qlinear_pointwise(
             *quantised, None, 1.0, 0, torch.float32, "none", [], ""
         )
+
+
+@cache
+def _largest_exact_weight() -> int:
+    """Without VNNI, oneDNN adds pairs of products in 16 bits, which 8-bit weights overflow."""
+    ones = torch.ones(16, 64, dtype=torch.float32, device="cpu")
+    return 127 if (Int8Weights(ones, 127)(ones, None, None, [16]) - 64).abs().max() < 0.01 else 63
 
 
 def _row_scales(matrix: Tensor, largest: int) -> Tensor:

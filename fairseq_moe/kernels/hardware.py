@@ -11,4 +11,3 @@ _FEATURES: dict = getattr(torch.cpu, "get_capabilities", dict)()
 # MKL, torch's default, leaves AVX-512 unused on AMD's processors. Only they have SSE4a.
 ONEDNN_BEATS_BLAS = _AVX512 and _FEATURES.get("sse4a", False)
 NATIVE_BF16 = _AVX512 and _FEATURES.get("avx512_bf16", False)
-VNNI = _AVX512 and _FEATURES.get("avx512_vnni", False)

@@ -55,6 +55,7 @@ class MoEConfig:
     cmr: bool = setting(False, "a learned gate mixes the experts with a dense network")
     cmr_gate_drop: float = setting(0.0, "dropout on that gate", name="cmr_gate_drop", **SHARE)
 
+    expert_parallel_size: int = setting(1, "ranks that share one set of experts", minimum=1)
     dispatch: str = setting(
         "auto",
         "how tokens reach their experts; auto is sorted",
@@ -84,7 +85,17 @@ class MoEConfig:
 
     def _conflicts(self) -> list[tuple[Any, str]]:
         by_update = self.balance_scope == "update"
+        ways_to_choose = (
+            self.balance_loss == "load_importance",
+            self.bias_update_rate > 0,
+            self.second_expert_policy == "sampling",
+        )
         return [
+            (
+                self.expert_count % self.expert_parallel_size,
+                f"--moe-expert-parallel-size {self.expert_parallel_size} does not divide "
+                f"--moe-expert-count {self.expert_count}; change one of them.",
+            ),
             (
                 self.top_k > self.expert_count,
                 f"--moe-top-k {self.top_k} is more than --moe-expert-count {self.expert_count}; "
@@ -112,6 +123,16 @@ class MoEConfig:
                 self.second_expert_policy != "all" and self.top_k != 2,
                 f"--moe-second-expert-policy {self.second_expert_policy} needs --moe-top-k 2; "
                 "set that, or use all.",
+            ),
+            (
+                sum(ways_to_choose) > 1,
+                "--moe-balance-loss load_importance, --moe-bias-update-rate and "
+                "--moe-second-expert-policy sampling each change the choice; use one of them.",
+            ),
+            (
+                self.router == "sigmoid" and self.second_expert_policy == "random",
+                "--moe-second-expert-policy random needs scores that sum to 1; drop it or "
+                "--moe-router sigmoid.",
             ),
             (self.cmr_gate_drop and not self.cmr, "--cmr-gate-drop needs a gate; add --moe-cmr."),
         ]

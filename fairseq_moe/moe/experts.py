@@ -16,12 +16,17 @@ class GroupedLinear(nn.Module):
 
     frozen: Frozen | None = None
 
-    def __init__(self, expert_count: int, in_features: int, out_features: int) -> None:
+    def __init__(self, count: int, in_features: int, out_features: int, local: range) -> None:
+        """Of `count` maps, it holds those in `local`."""
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(expert_count, out_features, in_features))
-        self.bias = nn.Parameter(torch.empty(expert_count, out_features))
+        self.weight = nn.Parameter(torch.empty(len(local), out_features, in_features))
+        self.bias = nn.Parameter(torch.empty(len(local), out_features))
         for parameter in self.parameters():
-            nn.init.uniform_(parameter, -(in_features**-0.5), in_features**-0.5)
+            # Draw the absent ones too, so that a seed gives the same expert on any layout.
+            absent = torch.empty_like(parameter[0])
+            for index in range(count):
+                drawn = parameter.detach()[index - local.start] if index in local else absent
+                drawn.uniform_(-(in_features**-0.5), in_features**-0.5)
 
     def forward(self, rows: Tensor, sizes: list[int]) -> Tensor:
         if self.frozen is not None and self.frozen.suits(rows):
@@ -33,11 +38,19 @@ class GroupedLinear(nn.Module):
 
 
 class Experts(nn.Module):
-    def __init__(self, count: int, model_dim: int, hidden_dim: int, activation: Activation) -> None:
+    def __init__(
+        self,
+        count: int,
+        model_dim: int,
+        hidden_dim: int,
+        activation: Activation,
+        local: range | None = None,
+    ) -> None:
         super().__init__()
-        self.fc1 = GroupedLinear(count, model_dim, hidden_dim)
+        local = local or range(count)
+        self.fc1 = GroupedLinear(count, model_dim, hidden_dim, local)
         self.activation = activation
-        self.fc2 = GroupedLinear(count, hidden_dim, model_dim)
+        self.fc2 = GroupedLinear(count, hidden_dim, model_dim, local)
 
     def forward(self, rows: Tensor, sizes: list[int]) -> Tensor:
         """(N, D) -> (N, D). Expert e takes the next `sizes[e]` rows; any left over give zeros."""

@@ -11,6 +11,7 @@ from fairseq_moe.moe.config import ROUTERS, MoEConfig
 from fairseq_moe.moe.dispatch import DISPATCHES
 from fairseq_moe.moe.experts import Activation, Experts
 from fairseq_moe.moe.routing import Hints, Routing
+from fairseq_moe.moe.sharding import ShardedExperts, expert_groups
 
 
 class MoELayer(nn.Module):
@@ -26,7 +27,12 @@ class MoELayer(nn.Module):
         super().__init__()
         self.config = config = config or MoEConfig()
         self.router = ROUTERS[config.router](model_dim, config)
-        self.experts = Experts(config.expert_count, model_dim, hidden_dim, activation)
+        sizes, ranks = (config.expert_count, model_dim, hidden_dim), config.expert_parallel_size
+        self.experts = (
+            ShardedExperts(*sizes, activation, expert_groups(ranks))
+            if ranks > 1
+            else Experts(*sizes, activation)
+        )
         self.shared = self.cmr = None
         if config.shared_experts:  # A sum of networks is one network, as wide as all of them.
             self.shared = Experts(1, model_dim, config.shared_experts * hidden_dim, activation)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from fairseq_moe.moe.routing import Routing, count_by_expert
+from fairseq_moe.moe.routing import Routing, share_of
 
 
 def balance_loss(routing: Routing) -> Tensor:
@@ -15,10 +15,11 @@ def balance_loss(routing: Routing) -> Tensor:
         return (
             routing.token_count * (_unevenness(importance) + _unevenness(routing.chance.sum(0))) / 2
         )
-    share = routing.earlier_share
-    if share is None:
-        first_choices = count_by_expert(routing.choices[:, 0], routing.expert_count)
-        share = first_choices.float() / max(routing.token_count, 1)
+    share = (
+        share_of(routing.choices[:, 0], routing.expert_count)
+        if routing.share is None
+        else routing.share
+    )
     return routing.expert_count * (importance * share).sum()
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fairseq_moe.moe.capacity import queue_positions
 from fairseq_moe.moe.config import MoEConfig
 from fairseq_moe.moe.router import Router, register_router
-from fairseq_moe.moe.routing import Hints, Routing
+from fairseq_moe.moe.routing import Hints, Routing, share_of
 
 COSINE_RANK = 64
 LARGEST_COSINE_SCALE = 100
@@ -108,6 +108,11 @@ class BalancedRouter(SoftmaxRouter):
                 plan = plan / plan.sum(1, keepdim=True)
             scores = plan
         return super().choose(scores, hints)
+
+    def forward(self, tokens: Tensor, hints: Hints | None = None) -> Routing:
+        """The loss balances the router's own choices, since those are what evaluation uses."""
+        routing = super().forward(tokens, hints)
+        return replace(routing, share=share_of(routing.logits.argmax(1), routing.expert_count))
 
 
 @register_router("expert_choice")

@@ -37,8 +37,8 @@ class Routing:
     """(T, K) As `choices`, but E where a choice was dropped."""
     weights: Tensor
     """(T, K) The share of each choice in the token's output; 0 where it was dropped."""
-    earlier_share: Tensor | None = None
-    """(E) The share of first choices in earlier updates, if the balancing loss is to use that."""
+    share: Tensor | None = None
+    """(E) The experts' shares for the balancing loss, if not those of `choices`."""
     chance: Tensor | None = None
     """(T, E) The chance of being chosen under new noise, for the load-importance loss."""
     gate: Tensor | None = None
@@ -59,3 +59,8 @@ def count_by_expert(experts: Tensor, expert_count: int) -> Tensor:
     experts = experts.flatten()
     counts = experts.new_zeros(expert_count + 1).scatter_add_(0, experts, torch.ones_like(experts))
     return counts[:expert_count]
+
+
+def share_of(experts: Tensor, expert_count: int) -> Tensor:
+    """(T) -> (E) fp32"""
+    return count_by_expert(experts, expert_count).float() / max(len(experts), 1)

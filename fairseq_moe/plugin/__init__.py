@@ -4,11 +4,13 @@ import sys
 from typing import Any
 
 from fairseq_moe.compat import (  # noqa: F401
+    cpu_ranks,
     decoding,
     dummy_batches,
     error_reports,
     multilingual,
     precision,
+    resuming,
     safe_loading,
     stock_transformer,
 )
@@ -16,6 +18,7 @@ from fairseq_moe.compat.patching import Function, around
 from fairseq_moe.errors import SettingError
 from fairseq_moe.plugin import architectures, generator, training  # noqa: F401
 from fairseq_moe.plugin.model import MoETransformerModel
+from fairseq_moe.plugin.parallel import checkpoint, lockstep  # noqa: F401
 
 __all__ = ["MoETransformerModel"]
 

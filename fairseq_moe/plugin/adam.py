@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from fairseq.optim import AMPOptimizer
 from fairseq.optim import adam as stock
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from fairseq_moe.compat.patching import Function, around
 from fairseq_moe.kernels.norm import total_norm
 
 
@@ -26,9 +28,11 @@ class FairseqAdam(stock.FairseqAdam):
     def clip_grad_norm(
         self, max_norm: float, aggregate_norm_fn: Callable[[Tensor], Tensor] | None = None
     ) -> Tensor:
-        norm = self.factor * total_norm([p.grad for p in self.params if p.grad is not None])
-        if aggregate_norm_fn is not None:
-            norm = aggregate_norm_fn(norm)
+        # As in fairseq, sharded experts enter the norm through `aggregate_norm_fn`.
+        norm = total_norm(
+            [p.grad for p in self.params if p.grad is not None and not hasattr(p, "expert")]
+        )
+        norm = self.factor * (norm if aggregate_norm_fn is None else aggregate_norm_fn(norm))
         if max_norm > 0:
             self.multiply_grads((max_norm / (norm + 1e-6)).clamp(max=1))
         return norm
@@ -73,7 +77,7 @@ class FairseqAdam(stock.FairseqAdam):
             [],
             list(weights[0].new_full((len(weights),), step - 1)),
             fused=True,
-            grad_scale=weights[0].new_ones(()) / factor,
+            grad_scale=(weights[0].new_ones(()) / factor).float(),
             amsgrad=False,
             beta1=beta1,
             beta2=beta2,
@@ -83,6 +87,13 @@ class FairseqAdam(stock.FairseqAdam):
             eps=group["eps"] / (1 - beta2**step) ** 0.5,
             maximize=False,
         )
+
+
+@around(AMPOptimizer, "zero_grad")
+def _forget_a_skipped_update(zero_grad: Function, optimizer: Any) -> None:
+    """After an overflow the step does not run, and its factor must not reach the next one."""
+    zero_grad(optimizer)
+    optimizer.fp32_optimizer.zero_grad()
 
 
 def fuse(optimizer: Any) -> None:

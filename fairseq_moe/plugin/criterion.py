@@ -11,9 +11,9 @@ from fairseq.criterions.label_smoothed_cross_entropy import (
 )
 from torch import Tensor
 
-from fairseq_moe.errors import SettingError
 from fairseq_moe.kernels.vocabulary_loss import VocabularyLoss, vocabulary_loss
 from fairseq_moe.moe.losses import balance_loss, budget_loss, z_loss
+from fairseq_moe.plugin.freezing import refuse_decoding_precision
 from fairseq_moe.plugin.statistics import log_statistics, routing_statistics
 from fairseq_moe.plugin.transformer.layout import Layout
 from fairseq_moe.settings import check_limits, setting
@@ -51,8 +51,7 @@ class MoECriterion(LabelSmoothedCrossEntropyCriterion):
     ) -> tuple[Tensor, int, dict[str, Any]]:
         if not reduce:
             raise ValueError("the balancing loss is a sum over the batch, so reduce must be true")
-        if model.plan.flags.moe_precision:
-            raise SettingError("--moe-precision is for translating; to train or validate, drop it.")
+        refuse_decoding_precision(model)
         target = sample["target"]
         scored, extra = model(**sample["net_input"], score=partial(self._score, target))
         sample_size = len(target) if self.sentence_avg else sample["ntokens"]

@@ -21,6 +21,10 @@ def freeze(model: Any, cfg: Any) -> None:
         and (cfg.common.fp16 or (cfg.common.bf16 and precision != "bf16"))
     ):
         raise SettingError(f"moe_precision {precision} contradicts --fp16 or --bf16; drop one.")
+    if from_command_line and cfg.common.fp16 and cfg.common.bf16:
+        raise SettingError("--fp16 contradicts --bf16; drop one.")
+    if precision == "int8":
+        model.register_state_dict_pre_hook(_refuse_to_save)
     if precision == "bf16" or (from_command_line and cfg.common.bf16):
         model.to(torch.bfloat16)
 
@@ -34,3 +38,12 @@ def freeze(model: Any, cfg: Any) -> None:
                 module.weight = nn.Parameter(module.weight.new_empty(0, *module.weight.shape[1:]))
             elif is_large(module.weight):
                 module.frozen = PackedWeights()
+
+
+def refuse_decoding_precision(model: Any) -> None:
+    if model.plan.flags.moe_precision:
+        raise SettingError("--moe-precision is for translating; to train or validate, drop it.")
+
+
+def _refuse_to_save(*_: Any) -> None:
+    raise SettingError("a model with moe_precision int8 has no state dict; load it without that.")

@@ -9,10 +9,11 @@ from fairseq.models.transformer import TransformerConfig, TransformerModel, Tran
 from torch import Tensor, nn
 
 from fairseq_moe.moe import MoELayer
+from fairseq_moe.moe.sharding import expert_groups
 from fairseq_moe.plugin.flags import ExpertPlan, add_flags
 from fairseq_moe.plugin.fork_flags import add_fork_flags
 from fairseq_moe.plugin.freezing import freeze
-from fairseq_moe.plugin.settings import as_namespace, take_layers_to_keep
+from fairseq_moe.plugin.settings import as_namespace, store, take_layers_to_keep
 from fairseq_moe.plugin.state import adapt_state
 from fairseq_moe.plugin.transformer.decoder import Decoder
 from fairseq_moe.plugin.transformer.encoder import Encoder
@@ -35,6 +36,8 @@ class MoETransformerModel(TransformerModelBase):
             for index, moe in enumerate(self.plan.layers[stack.side])
             if moe
         ]
+        ranks = self.plan.moe.expert_parallel_size
+        self.expert_groups = expert_groups(ranks) if ranks > 1 else None
 
     @classmethod
     def add_args(cls, parser: ArgumentParser) -> None:
@@ -51,6 +54,8 @@ class MoETransformerModel(TransformerModelBase):
         cfg = TransformerConfig.from_namespace(Namespace(**stock_args))
         cfg.layers_to_keep = layers_to_keep
         cfg.plan = ExpertPlan.from_args(args)
+        # The layout belongs to this run. A checkpoint describes the whole model.
+        store(settings, {"moe_expert_parallel_size": 1})
         cfg.languages = TargetLanguages.of(task) if cfg.plan.moe.route_by == "language" else None
         return super().build_model(cfg, task)
 

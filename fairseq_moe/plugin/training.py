@@ -9,6 +9,8 @@ from fairseq_moe.errors import SettingError, flag
 from fairseq_moe.kernels.memory import keep_freed_memory
 from fairseq_moe.plugin import adam
 from fairseq_moe.plugin.criterion import NAME, MoECriterion, MoECriterionConfig
+from fairseq_moe.plugin.freezing import refuse_decoding_precision
+from fairseq_moe.plugin.parallel.gradients import check_sharding, groups_of
 from fairseq_moe.plugin.statistics import FIRST_LOAD, LOAD
 
 
@@ -28,12 +30,24 @@ def _check_before_training(
         _check_criterion(model, criterion)
     elif isinstance(criterion, MoECriterion) and not hasattr(model, "moe_layer_names"):
         raise SettingError(f"this --arch has no experts for {NAME}; use --arch moe_transformer.")
+    if hasattr(model, "moe_layer_names"):
+        refuse_decoding_precision(model)
+    if groups_of(model):
+        check_sharding(cfg)
     init(trainer, cfg, task, model, criterion, *args, **kwargs)
+    if hasattr(model, "moe_layer_names"):
+        # One flat vector of optimiser state could not be resumed on another layout.
+        trainer.cfg.common.fp16_no_flatten_grads = True
 
 
 @around(Trainer, "_build_optimizer")
 def _speed_up_updates(build: Function, trainer: Any) -> None:
     build(trainer)
+    if groups_of(trainer.get_model()) and not trainer.optimizer.supports_flat_params:
+        raise SettingError(
+            "this --optimizer mixes the experts' statistics, which --moe-expert-parallel-size "
+            "keeps apart; use an element-wise one, such as adam."
+        )
     if hasattr(trainer.get_model(), "moe_layer_names"):
         adam.fuse(trainer.optimizer)
         if not trainer.cuda:

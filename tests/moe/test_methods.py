@@ -74,6 +74,7 @@ def test_balanced_finds_the_best_even_assignment_in_training_only():
     routing = balanced(probabilities.log())
     assert routing.choices.flatten().tolist() == [0, 1, 0, 1]
     assert routing.weights.flatten().tolist() == pytest.approx([0.9, 0.4, 0.8, 0.3])
+    assert balance_loss(routing).item() == pytest.approx(2 * 3.0)  # The router itself prefers 0.
     assert not balanced.eval()(probabilities.log()).choices.any()
     skewed = torch.randn(4000, 8) + torch.arange(8)
     assert router(8, router="balanced", top_k=1)(skewed).choices.flatten().bincount().max() < 560
@@ -190,7 +191,8 @@ def test_output_masking_zeroes_without_rescaling_and_scales_in_evaluation(name, 
     "settings",
     [
         *({"router": name} for name in ("cosine", "sigmoid", "hash", "balanced", "expert_choice")),
-        {"balance_loss": "load_importance", "second_expert_policy": "sampling"},
+        {"balance_loss": "load_importance"},
+        {"second_expert_policy": "sampling"},
         {"balance_scope": "update", "bias_update_rate": 0.1, "route_by": "sentence"},
         {"capacity_factor": 1, "batch_prioritized_routing": True, "second_expert_policy": "random"},
     ],

@@ -45,3 +45,16 @@ def test_only_this_model_gets_the_fused_adam():
     for built, fused in ((build(ADAM), True), (build(ADAM, STOCK), False)):
         trainer = Trainer(config(ADAM), built.task, built.model, built.criterion)
         assert (type(trainer.optimizer) is FairseqAdam) == fused
+
+
+def test_an_overflow_under_amp_does_not_reach_the_retry():
+    flags = f"{ADAM} --amp --clip-norm 0.5"
+    built = build(flags)
+    trainer = Trainer(config(flags), built.task, built.model, built.criterion)
+    trainer.optimizer._grad_scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
+    with metrics.aggregate(new_root=True):
+        assert trainer.train_step([batch()]) is None
+        trainer.optimizer._grad_scaler = torch.amp.GradScaler("cpu", init_scale=1.0)
+        trainer.train_step([batch()])
+    assert all(parameter.isfinite().all() for parameter in built.model.parameters())
+    assert all(state["exp_avg"].any() for state in trainer.optimizer.optimizer.state.values())

@@ -13,9 +13,9 @@ from fairseq_moe.errors import SettingError
 class TargetLanguages:
     tags: dict[str, list[int]]
     """For each side, the ids of the languages' tags in its dictionary."""
-    tagged_source: bool
-    requested: int | None
-    """The language that `--target-lang` asks for."""
+    names: list[str]
+    task_args: Any
+    """The task's own, so that a change of `target_lang` takes effect."""
 
     @classmethod
     def of(cls, task: Any) -> "TargetLanguages":
@@ -30,20 +30,24 @@ class TargetLanguages:
         symbols = [get_lang_tok(language, task.args.lang_tok_style) for language in task.langs]
         dictionaries = {"encoder": task.source_dictionary, "decoder": task.target_dictionary}
         tags = {side: list(map(words.index, symbols)) for side, words in dictionaries.items()}
-        target = task.args.target_lang
-        return cls(tags, source_tag == "tgt", task.langs.index(target) if target else None)
+        return cls(tags, list(task.langs), task.args)
 
     def find(self, source: Tensor, target: Tensor | None) -> Tensor:
         """Padded tokens (B, L) -> (B) places in the list of languages."""
-        if self.tagged_source:
+        if self.task_args.langtoks["main"][0] == "tgt":
             tokens, side = source, "encoder"
         elif target is not None:
             tokens, side = target, "decoder"
-        elif self.requested is not None:
-            return source.new_full((len(source),), self.requested)
+        elif requested := self.task_args.target_lang:
+            return source.new_full((len(source),), self.names.index(requested))
         else:
             raise SettingError(
                 "a model routed by language must know which one; give --target-lang."
             )
         tags = tokens.new_tensor(self.tags[side])
-        return (tokens[..., None] == tags).flatten(1).byte().argmax(1) % len(tags)
+        found, places = (tokens[..., None] == tags).flatten(1).byte().max(1)
+        if not found.all():
+            raise SettingError(
+                "a sentence has no language tag; give the tag flags that the model was trained with."
+            )
+        return places % len(tags)

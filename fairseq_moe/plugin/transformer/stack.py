@@ -131,8 +131,11 @@ class Stack(nn.Module):
     def _surviving_layers(self) -> list[int]:
         if not (self.training and self.layerdrop):
             return list(range(len(self.layers)))
-        draws = torch.rand(len(self.layers), device="cpu").tolist()
-        return [index for index, draw in enumerate(draws) if draw > self.layerdrop]
+        draws = torch.rand(len(self.layers), device="cpu")
+        if self.moe.expert_parallel_size > 1:  # All ranks must run the same layers.
+            draws = draws.to(self.embed_tokens.weight.device)
+            torch.distributed.broadcast(draws, 0)
+        return [index for index, draw in enumerate(draws.tolist()) if draw > self.layerdrop]
 
     def _run_layer(self, layer: nn.Module, x: Tensor, *arguments: Any) -> LayerOutput:
         if not (self.checkpoint_activations and self.training and torch.is_grad_enabled()):

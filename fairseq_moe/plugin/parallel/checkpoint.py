@@ -1,0 +1,93 @@
+"""One ordinary checkpoint for any world size: shards are gathered to save and sliced to load."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from fairseq import checkpoint_utils
+from fairseq.trainer import Trainer
+from torch import Tensor
+
+from fairseq_moe.compat.patching import Function, around
+from fairseq_moe.plugin.parallel.gradients import groups_of
+from fairseq_moe.plugin.state import adapt_state
+
+logger = logging.getLogger(__name__)
+
+
+def _convert_experts(
+    state: dict[str, Any], model: Any, convert: Callable[[Tensor], Tensor]
+) -> None:
+    """Replace each tensor of a checkpoint that belongs to a sharded weight, in a fixed order."""
+    trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    sharded = {index: name for index, (name, p) in enumerate(trained) if hasattr(p, "expert")}
+    extra, optimizer = state["extra_state"], state.get("last_optimizer_state", {})
+    if "ema_fp32_params" in extra:
+        extra["ema_fp32_params"] = dict(extra["ema_fp32_params"])  # The EMA's own dictionary.
+    for index, name in sharded.items():
+        for weights in (state["model"], extra.get("ema", {}), extra.get("ema_fp32_params", {})):
+            if name in weights:
+                weights[name] = convert(weights[name])
+        if index in optimizer.get("state", {}):
+            optimizer["state"][index] = {
+                key: convert(value) if torch.is_tensor(value) and value.dim() else value
+                for key, value in optimizer["state"][index].items()
+            }
+        if index < len(masters := optimizer.get("master_weights", ())):
+            masters[index] = convert(masters[index])
+
+
+@around(checkpoint_utils, "save_checkpoint")
+def _gather_and_save(save: Function, cfg: Any, trainer: Any, *args: Any) -> Any:
+    """The last step of a save that every rank reaches."""
+    groups = groups_of(trainer.get_model())
+    if groups is None or cfg.no_save or groups.replicas.rank() > 0:
+        return save(cfg, trainer, *args)
+
+    def gather(shard: Tensor) -> Tensor:
+        if groups.shards.rank() > 0:
+            dist.send(shard.contiguous(), 0)
+            return shard
+        whole = torch.empty(groups.shards.size(), *shard.shape, dtype=shard.dtype, device="cpu")
+        whole[0], incoming = shard, shard.new_empty(shard.shape)
+        for rank in range(1, len(whole)):  # One shard at a time, to spare the device's memory.
+            dist.recv(incoming, rank)
+            whole[rank] = incoming
+        return whole.flatten(0, 1)
+
+    trainer.consolidate_optimizer()
+    state = trainer.state_dict()
+    _convert_experts(state, trainer.get_model(), gather)
+    with patch.object(trainer, "state_dict", lambda: state):
+        return save(cfg, trainer, *args)
+
+
+@around(Trainer, "save_checkpoint")
+def _skip_the_crash_dump(save: Function, trainer: Any, filename: str, extra_state: dict) -> None:
+    if groups_of(trainer.get_model()) and filename.endswith("crash.pt"):
+        logger.warning("not writing crash.pt: the other ranks' experts cannot be gathered now")
+    else:
+        save(trainer, filename, extra_state)
+
+
+@around(Trainer, "load_checkpoint")
+def _slice_and_load(load: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    model = trainer.get_model()
+    if (groups := groups_of(model)) is None:
+        return load(trainer, *args, **kwargs)
+    read = torch.load
+
+    def own_shard(whole: Tensor) -> Tensor:
+        return whole.chunk(groups.shards.size())[groups.shards.rank()].clone()
+
+    def read_own_shards(file: Any, **options: Any) -> dict[str, Any]:
+        state = read(file.name, mmap=True, **options)  # The other shards are never paged in.
+        adapt_state(model, state["model"])
+        _convert_experts(state, model, own_shard)
+        return state
+
+    with patch.object(torch, "load", read_own_shards):
+        return load(trainer, *args, **kwargs)
