@@ -70,8 +70,8 @@ def train_in_this_process(data: str, case: Case, flags: str) -> Measurement:
     marks = []
 
     @around(Trainer, "train_step")
-    def _mark(step: Any, trainer: Any, samples: list[dict]) -> Any:
-        log = step(trainer, samples)
+    def _mark(step: Any, trainer: Any, samples: list[dict], *others: Any) -> Any:
+        log = step(trainer, samples, *others)
         if trainer.cuda:
             torch.cuda.synchronize()
         marks.append((time.perf_counter(), sum(sample["ntokens"] for sample in samples)))
