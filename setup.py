@@ -4,6 +4,8 @@ from setuptools import find_namespace_packages, setup
 from setuptools.command.build_py import build_py
 
 HOOK = "_fairseq_moe_startup"
+# Version 5 sends every token through the first two experts of NLLB-MoE.
+TRANSFORMERS = "transformers>=4.45,<5"
 
 
 class BuildWithStartupHook(build_py):
@@ -32,16 +34,23 @@ setup(
     ],
     package_dir={"fairseq_moe.configs": "configs"},
     package_data={"fairseq_moe": ["py.typed"], "fairseq_moe.configs": ["*.yaml"]},
-    install_requires=["fairseq==0.12.2", "torch>=2.6,<3", "sacrebleu>=2,<3", "numpy>=1.26"],
+    install_requires=[
+        "fairseq==0.12.2",
+        "torch>=2.6,<3",
+        "sacrebleu>=2,<3",
+        "numpy>=1.26",
+        "matplotlib>=3.6",
+        "safetensors>=0.4",
+        "sentencepiece>=0.2",
+        "tqdm",
+    ],
     extras_require={
-        "test": ["pytest>=8", "ruff", "mypy"],
-        # transformers 5 sends every token through NLLB-MoE's first two experts only.
+        "test": ["pytest>=8", "ruff", "mypy", TRANSFORMERS],
         "benchmark": [
             "ctranslate2",
             "deepspeed",
-            "matplotlib",
             "mixture-of-experts",
-            "transformers<5",
+            TRANSFORMERS,
         ],
     },
     entry_points={"console_scripts": ["fairseq-moe = fairseq_moe.cli.main:main"]},

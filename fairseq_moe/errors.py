@@ -1,4 +1,4 @@
-"""The error for a setting that cannot work."""
+"""The errors that a user can put right."""
 
 from collections.abc import Collection
 
@@ -20,3 +20,7 @@ def require_choice(name: str, value: object, choices: Collection[str]) -> None:
 def require_at_least(name: str, value: float, minimum: int) -> None:
     if not minimum <= value < float("inf"):
         raise SettingError(f"{flag(name)} cannot be {value}; set it to {minimum} or more.")
+
+
+class InputError(ValueError):
+    """Its message is one sentence that names the file and what is wrong with it."""

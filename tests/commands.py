@@ -64,7 +64,10 @@ def _run_in_child(command, arguments, folder, cwd, prepare):
     sys.argv = [f"fairseq-{command}", *arguments]
     try:
         prepare and prepare()
-        import_module(f"fairseq_cli.{command}").cli_main()
+        if command == "moe":
+            import_module("fairseq_moe.cli.main").main()
+        else:
+            import_module(f"fairseq_cli.{command}").cli_main()
     except Exception:
         sys.excepthook(*sys.exc_info())
         sys.exit(1)
@@ -135,3 +138,17 @@ def hydra_train(data, folder, name, overrides, **options):
         dataset.disable_validation=true hydra.job_logging.handlers.file.filename={folder}/log
         {overrides}"""
     return run("hydra_train", flags, cwd=ROOT, **options)
+
+
+def tool(flags, **options):
+    return run("moe", flags, **options)
+
+
+def refusal(flags, output):
+    """The one sentence with which `fairseq-moe` stops, leaving nothing behind."""
+    before = set(output.parent.iterdir())
+    result = tool(f"{flags} {output}", check=False)
+    assert result.code == 1 and set(output.parent.iterdir()) == before
+    (line,) = result.output.splitlines()
+    assert line.startswith("error: ")
+    return line

@@ -4,7 +4,7 @@ import shlex
 from types import SimpleNamespace
 
 import torch
-from fairseq import criterions, models, options
+from fairseq import checkpoint_utils, criterions, models, options
 from fairseq.data import Dictionary
 from fairseq.data.language_pair_dataset import collate
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
@@ -67,3 +67,10 @@ def loss_and_gradients(built, sample, seed=0):
     loss.backward()
     named = built.model.named_parameters()
     return loss.detach(), {name: p.grad for name, p in named if p.grad is not None}, log
+
+
+@torch.no_grad()
+def logits_of(checkpoint, sample, task=None):
+    """At the real target positions, from the model as fairseq loads it."""
+    (model,), _ = checkpoint_utils.load_model_ensemble([str(checkpoint)], task=task)
+    return model.eval()(**sample["net_input"])[0][sample["target"] != PAD]

@@ -49,7 +49,7 @@ def complete(settings: Any, fill_sizes: Callable[[Namespace], None]) -> None:
     """Fill in every default, in place, and refuse what cannot work. Safe to repeat."""
     args = as_namespace(settings)
     if args is not settings:  # No parser has seen a recipe's keys.
-        _refuse_unknown(vars(args), _model_keys())
+        _refuse_unknown(vars(args), model_keys())
     if getattr(args, "moe_top1_expert", False):
         vars(args).setdefault("moe_top_k", 1)
     for name, declared in FLAGS.items():
@@ -104,7 +104,7 @@ def _check_overrides(overwrite: Function, cfg: Any, overrides: dict[str, Any]) -
         saved = vars(as_namespace(cfg.model))
         ours = [key for key in overrides if "moe" in key.split("_")]
         _refuse_unknown(ours, {*OUR_KEYS, *saved, *vars(as_namespace(cfg.criterion))})
-        saved |= {key: overrides[key] for key in _model_keys() & set(overrides)}
+        saved |= {key: overrides[key] for key in model_keys() & set(overrides)}
         if overrides.keys() & {"moe_top1_expert", "moe_top_k"} == {"moe_top_k"}:
             saved["moe_top1_expert"] = False
         elif overrides.get("moe_top1_expert"):
@@ -114,7 +114,7 @@ def _check_overrides(overwrite: Function, cfg: Any, overrides: dict[str, Any]) -
 
 
 @cache
-def _model_keys() -> set[str]:
+def model_keys() -> set[str]:
     parser = ArgumentParser()
     TransformerModel.add_args(parser)
     return {*OUR_KEYS, *vars(parser.parse_args([])), "_name", "decoder_input_dim"}

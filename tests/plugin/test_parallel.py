@@ -204,9 +204,12 @@ def test_launchers(data, tmp_path, one_rank, launcher):
 @pytest.mark.slow
 def test_bf16_runs_agree_however_the_update_is_split(data, tmp_path):
     def losses(pieces, ranks):
-        flags = f"""--bf16 --label-smoothing 0.1 --max-update 300 --max-tokens 9999 --no-save --validate-interval 99
-            --batch-size {32 // pieces} --update-freq {pieces // ranks} --moe-expert-parallel-size {ranks}
-            --lr-scheduler polynomial_decay --total-num-update 300"""
+        # Wide enough to converge: in the steep part of the curve, two runs differ by chance.
+        flags = f"""--bf16 --label-smoothing 0.1 --max-update 300 --max-tokens 9999 --no-save
+            --encoder-embed-dim 64 --decoder-embed-dim 64 --encoder-ffn-embed-dim 128 --clip-norm 1
+            --encoder-normalize-before --decoder-normalize-before --validate-interval 99 --lr 0.01
+            --batch-size {64 // pieces} --update-freq {pieces // ranks} --warmup-updates 30
+            --moe-expert-parallel-size {ranks} --lr-scheduler polynomial_decay --total-num-update 300"""
         result = train_ranks(data, tmp_path, ranks, flags)[0]
         return mean(sorted(result.series()[-100:])[10:-10]), float(
             result.logs("valid")[-1]["valid_loss"]

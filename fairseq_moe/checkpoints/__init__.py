@@ -1,0 +1,1 @@
+"""Checkpoints as plain data: weights in, weights out, with no fairseq."""

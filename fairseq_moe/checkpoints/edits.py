@@ -1,0 +1,61 @@
+"""Averaging, upcycling and pruning, on weights alone."""
+
+from torch import Tensor
+
+from fairseq_moe.checkpoints.file import Weights
+from fairseq_moe.moe import MoEConfig, MoELayer
+
+PARTS = ("fc1.weight", "fc1.bias", "fc2.weight", "fc2.bias")
+PER_EXPERT = (
+    "router.weight",
+    "router.balance.bias",
+    "router.balance.share",
+    *(f"experts.{part}" for part in PARTS),
+)
+
+
+def start_mean(weights: Weights) -> Weights:
+    """An fp32 copy. Tied weights stay one tensor."""
+    copies: dict[tuple, Tensor] = {}
+    for tensor in weights.values():
+        if (place := (tensor.data_ptr(), tensor.shape)) not in copies:
+            copies[place] = tensor.float().clone() if tensor.is_floating_point() else tensor.clone()
+    return {key: copies[tensor.data_ptr(), tensor.shape] for key, tensor in weights.items()}
+
+
+def add_to_mean(mean: Weights, weights: Weights, count: int) -> None:
+    """`count` includes `weights`. Integers are not averaged: the last value wins."""
+    for key in {id(tensor): key for key, tensor in mean.items()}.values():
+        if mean[key].is_floating_point():
+            mean[key].lerp_(weights[key].float(), 1 / count)
+        else:
+            mean[key].copy_(weights[key])
+
+
+def upcycle_layer(weights: Weights, name: str, config: MoEConfig) -> None:
+    """Copy a layer's dense network into each expert, undoing the scaling of output masking."""
+    dense = {part: weights.pop(f"{name}.{part}") for part in PARTS}
+    hidden_dim, model_dim = dense["fc1.weight"].shape
+    layer = MoELayer(model_dim, hidden_dim, config).state_dict()
+    gains = {"experts": 1 / (1 - config.eom) / (1 - config.fom), "cmr.dense": 1 / (1 - config.fom)}
+    for part, tensor in dense.items():
+        is_output = part.startswith("fc2")
+        for network, gain in gains.items():
+            if f"{network}.{part}" in layer:
+                layer[f"{network}.{part}"].copy_(tensor.float() * (gain if is_output else 1))
+        if is_output and config.shared_experts:
+            layer[f"shared.{part}"].zero_()
+    weights.update((f"{name}.moe_layer.{key}", tensor) for key, tensor in layer.items())
+
+
+def keep_experts(weights: Weights, name: str, kept: Tensor) -> None:
+    for key in filter(weights.__contains__, (f"{name}.moe_layer.{part}" for part in PER_EXPERT)):
+        weights[key] = weights[key][kept]
+        if key.endswith("share"):
+            weights[key] = weights[key] / weights[key].sum().clamp_min(1e-12)
+
+
+def scale_experts(weights: Weights, name: str, factor: float) -> None:
+    for part in ("weight", "bias"):
+        key = f"{name}.moe_layer.experts.fc2.{part}"
+        weights[key] = weights[key] * factor

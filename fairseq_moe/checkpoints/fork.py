@@ -1,0 +1,78 @@
+"""Reads the checkpoints of Meta's MoE fork: `NAME-shared.pt` beside `NAME-rank-R.pt`."""
+
+import re
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from fairseq_moe.checkpoints.file import Checkpoint, Weights
+from fairseq_moe.checkpoints.foreign import ExpertStacker, frequency_settings, renamed
+from fairseq_moe.errors import InputError
+
+NAMES = {".moe_layer.gate.wg.": ".moe_layer.router.", ".cmr_layer.gate.wg.": ".moe_layer.cmr.gate."}
+CARRIED = ("moe_eom", "moe_fom", "cmr_gate_drop")
+
+
+def read_fork(shared_path: Path) -> tuple[Checkpoint, dict[str, Any]]:
+    """The model with our keys and the fork's settings, and the MoE settings that it has here."""
+    if not shared_path.name.endswith("-shared.pt"):
+        raise InputError(
+            f"{shared_path} is neither a NAME-shared.pt file nor a Hugging Face folder."
+        )
+    weights = _own_keys(Checkpoint.read(shared_path).weights)
+    routers = [key for key in weights if key.endswith(".moe_layer.router.weight")]
+    if not routers:
+        raise InputError(f"{shared_path} has no MoE layer of Meta's fork.")
+    experts = len(weights[routers[0]])
+
+    stacker = ExpertStacker(experts, weights)
+    with tqdm(total=experts, desc="experts", disable=None) as progress:
+        first = 0
+        for rank in count():  # Ranks beyond those that complete the set hold replicas.
+            path = shared_path.with_name(
+                shared_path.name.removesuffix("shared.pt") + f"rank-{rank}.pt"
+            )
+            if not path.is_file():
+                raise InputError(
+                    f"the shard {path} is missing; it holds expert {first} of {experts}."
+                )
+            shard = Checkpoint.read(path)
+            held = {
+                match[1]
+                for key in shard.weights
+                if (match := re.search(r"\.experts\.(\d+)\.", key))
+            }
+            for key, tensor in _own_keys(shard.weights).items():
+                stacker.add(key, tensor, first)
+            first += len(held)
+            progress.update(len(held))
+            if first >= experts:
+                break
+    stacker.require_all()
+
+    uses_cmr = _move_dense_networks_into_cmr(weights)
+    theirs = shard.settings()
+    settings = frequency_settings(weights) | {key: theirs.get(key) or 0.0 for key in CARRIED}
+    settings |= {
+        "moe_expert_count": experts,
+        "moe_top_k": 1 if theirs.get("moe_top1_expert") else 2,
+    }
+    return Checkpoint(weights, shard.cfg), settings | {"moe_cmr": uses_cmr}
+
+
+def _own_keys(weights: Weights) -> Weights:
+    """CMR repeats each MoE key, and those of its dense network, under `cmr_layer`."""
+    renamed_weights = {renamed(key, NAMES): tensor for key, tensor in weights.items()}
+    return {key: tensor for key, tensor in renamed_weights.items() if ".cmr_layer." not in key}
+
+
+def _move_dense_networks_into_cmr(weights: Weights) -> bool:
+    gate = ".moe_layer.cmr.gate.weight"
+    layers = [key.removesuffix(gate) for key in weights if key.endswith(gate)]
+    for key in list(weights):
+        layer, _, part = key.partition(".fc")
+        if layer in layers:
+            weights[f"{layer}.moe_layer.cmr.dense.fc{part}"] = weights.pop(key)[None]
+    return bool(layers)

@@ -1,0 +1,1 @@
+"""Routing records, turned into numbers and a page."""

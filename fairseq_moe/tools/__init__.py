@@ -1,0 +1,1 @@
+"""The subcommands of `fairseq-moe`, as functions from files to files."""

@@ -1,0 +1,106 @@
+"""Runs a checkpoint over a data folder, on the CPU."""
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from fairseq import models, tasks
+from fairseq.data.data_utils import infer_language_pair
+from torch import Tensor
+from tqdm import tqdm
+
+from fairseq_moe.checkpoints.file import Checkpoint
+from fairseq_moe.errors import InputError
+from fairseq_moe.moe import MoELayer, Routing
+from fairseq_moe.tools.configuration import complete_settings, default_arguments
+
+MAX_TOKENS = 4096
+
+
+def language_pairs(checkpoint: Checkpoint, data: Path) -> list[str]:
+    task = checkpoint.settings("task")
+    if pairs := task.get("lang_pairs"):
+        return pairs.split(",") if isinstance(pairs, str) else list(pairs)
+    source, target = task.get("source_lang"), task.get("target_lang")
+    if not (source and target):
+        source, target = infer_language_pair(str(data))
+    return [f"{source}-{target}"]
+
+
+def open_task(checkpoint: Checkpoint, data: Path, pair: str | None = None) -> Any:
+    """The task for one language pair, by default the first, with dictionaries that fit."""
+    if not data.is_dir():
+        raise InputError(
+            f"{data} is not a folder; give --data the output of `prepare` or fairseq-preprocess."
+        )
+    pairs = language_pairs(checkpoint, data)
+    if pair and pair not in pairs:
+        raise InputError(f"the model does not translate {pair}; choose from {', '.join(pairs)}.")
+    args = default_arguments(data, checkpoint.settings("task"))
+    args.source_lang, args.target_lang = (pair or pairs[0]).split("-", 1)
+    task = tasks.setup_task(args)
+    for side, words in (("encoder", task.source_dictionary), ("decoder", task.target_dictionary)):
+        if len(words) != (size := len(checkpoint.weights[f"{side}.embed_tokens.weight"])):
+            raise InputError(
+                f"the dictionary in {data} has {len(words)} entries and the model's has {size}; "
+                "give --data the folder that it was trained on."
+            )
+    return task
+
+
+class Record(NamedTuple):
+    """One MoE layer's part in one batch."""
+
+    name: str
+    layer: MoELayer
+    language: str
+    vocabulary: list[str]
+    ids: Tensor
+    tokens: Tensor
+    routing: Routing
+
+
+@torch.no_grad()
+def records(checkpoint: Checkpoint, data: Path, subset: str, pair: str | None) -> Iterator[Record]:
+    """With the references as the decoder's input. `pair` is like "en-de"; None is every pair."""
+    args = complete_settings(checkpoint.settings())
+    model = models.build_model(args, open_task(checkpoint, data, pair)).eval()
+    model.load_state_dict(dict(checkpoint.weights))
+    layers, seen = dict(zip(model.moe_layer_names, model.moe_layers(), strict=True)), {}
+    for layer in layers.values():
+        layer.register_forward_pre_hook(lambda module, inputs: seen.update({module: inputs[0]}))
+
+    for language in [pair] if pair else language_pairs(checkpoint, data):
+        for sample in _batches(open_task(checkpoint, data, language), subset, model, language):
+            inputs = sample["net_input"]
+            for name, routing in model(**inputs, score=lambda *_: None)[1]["routings"].items():
+                in_encoder, layer = name.startswith("encoder"), layers[name]
+                words = (model.encoder if in_encoder else model.decoder).dictionary
+                ids = inputs["src_tokens" if in_encoder else "prev_output_tokens"]
+                yield Record(
+                    name,
+                    layer,
+                    language,
+                    words.symbols,
+                    ids[ids != words.pad()],
+                    seen[layer],
+                    routing,
+                )
+
+
+def _batches(task: Any, subset: str, model: Any, language: str) -> Any:
+    warnings.filterwarnings("ignore", ".*pin_memory")  # fairseq always asks for it.
+    task.load_dataset(subset)
+    batches = task.get_batch_iterator(
+        task.dataset(subset),
+        MAX_TOKENS,
+        max_positions=model.max_positions(),
+        ignore_invalid_inputs=True,
+    )
+    if "prev_output_tokens" not in batches.first_batch["net_input"]:
+        raise InputError(
+            f"the {subset} set of {language} has no references; choose another --subset."
+        )
+    return tqdm(batches.next_epoch_itr(shuffle=False), desc=language, disable=None)

@@ -1,0 +1,55 @@
+"""`fairseq-moe prune`."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from tqdm import tqdm
+
+from fairseq_moe.checkpoints.edits import keep_experts, scale_experts
+from fairseq_moe.checkpoints.selection import TokenSample
+from fairseq_moe.errors import SettingError
+from fairseq_moe.tools.configuration import complete_settings, read_moe
+from fairseq_moe.tools.inspection import records
+from fairseq_moe.tools.output import new_output
+
+PRUNABLE = ("softmax", "sigmoid", "cosine", "balanced", "expert_choice")
+
+
+def prune(
+    checkpoint: Path,
+    data: Path,
+    keep: int,
+    output: Path,
+    subset: str = "valid",
+    lang_pair: str | None = None,
+    force: bool = False,
+) -> None:
+    """Keep, in each layer, the experts that best preserve its outputs on the data."""
+    with new_output(output, force, checkpoint) as draft:
+        model = read_moe(checkpoint)
+        args = complete_settings(model.settings())
+        if args.moe_router not in PRUNABLE:
+            raise SettingError(
+                f"--moe-router {args.moe_router} has no score for each expert to prune by."
+            )
+        if not args.moe_top_k <= keep < args.moe_expert_count:
+            raise SettingError(
+                f"--keep cannot be {keep}; a token visits {args.moe_top_k} of {args.moe_expert_count} experts, "
+                "so keep at least the first number and fewer than the second."
+            )
+        samples: dict[str, TokenSample] = defaultdict(TokenSample)
+        latest = {}
+        for record in records(model, data, subset, lang_pair):
+            samples[record.name].add(record.tokens, record.routing.logits)
+            latest[record.name] = record
+        for name, record in tqdm(latest.items(), "layers", disable=None):
+            kept = samples[name].best_experts(record.layer, keep)
+            keep_experts(model.weights, name, kept)
+            fixed_route = args.moe_route_by == "language" and lang_pair
+            if fixed_route and args.moe_top_k == 1 and args.moe_router != "sigmoid":
+                # A softmax over fewer experts gives the chosen one more, by this constant.
+                scale_experts(
+                    model.weights, name, record.routing.probabilities[0, kept].sum().item()
+                )
+        model.settings()["moe_expert_count"] = keep
+        model.write(draft)

@@ -1,0 +1,34 @@
+"""`fairseq-moe report`."""
+
+import json
+from pathlib import Path
+
+from fairseq_moe.report.page import render
+from fairseq_moe.report.usage import LayerUsage
+from fairseq_moe.tools.configuration import read_moe
+from fairseq_moe.tools.inspection import records
+from fairseq_moe.tools.output import new_output
+
+
+def report(
+    checkpoint: Path,
+    data: Path,
+    output: Path,
+    subset: str = "valid",
+    lang_pair: str | None = None,
+    as_json: bool = False,
+    force: bool = False,
+) -> None:
+    """Write a page, or its numbers, on how the experts are used."""
+    with new_output(output, force, checkpoint) as draft:
+        usage: dict[str, LayerUsage] = {}
+        for record in records(read_moe(checkpoint), data, subset, lang_pair):
+            layer = usage.setdefault(
+                record.name, LayerUsage(record.routing.expert_count, record.vocabulary)
+            )
+            layer.add(record.language, record.ids, record.routing)
+        layers = {name: layer.summary() for name, layer in usage.items()}
+        title = f"Experts of {checkpoint.name} on the {subset} set"
+        draft.write_text(
+            json.dumps(layers, indent=1) if as_json else render(title, layers), encoding="utf-8"
+        )

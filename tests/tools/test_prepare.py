@@ -1,0 +1,97 @@
+import gzip
+import re
+
+import pytest
+from fairseq.data import Dictionary
+from fairseq.data.data_utils import load_indexed_dataset
+
+from fairseq_moe.cli.grammar import corpus
+from fairseq_moe.cli.paths import USER_DIR
+from tests.commands import SMALL, refusal, run, tool
+
+PAIRS = corpus({"train": 60})["train"]
+TEXT = {"en": [pair.english for pair in PAIRS], "de": [pair.german for pair in PAIRS]}
+TEXT["fr"] = [line.upper() for line in TEXT["de"]]
+
+
+def write(folder, text=TEXT, save=str.encode, suffix=""):
+    folder.mkdir()
+    for language, lines in text.items():
+        (folder / f"text.{language}{suffix}").write_bytes(save("\n".join(lines) + "\n"))
+    prefixes = " ".join(f"--{split}pref {folder}/text" for split in ("train", "valid", "test"))
+    return f"prepare --source-lang en --vocab-size 200 {prefixes}"
+
+
+def prepared(folder, **how):
+    tool(f"{write(folder, **how)} --target-lang de --destdir {folder}/bin")
+    return {path.name: path.read_bytes() for path in (folder / "bin").iterdir()}
+
+
+def decoded(folder, name):
+    words = Dictionary.load(str(folder / "dict.en.txt"))
+    return [
+        words.string(ids, "sentencepiece")
+        for ids in load_indexed_dataset(str(folder / name), words)
+    ]
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    return prepared(tmp_path_factory.mktemp("clean") / "text")
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"save": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")},
+        {"save": lambda text: gzip.compress(text.rstrip("\n").encode()), "suffix": ".gz"},
+        {
+            "save": lambda text: (
+                text.replace(" the ", "\tthe\xa0").replace(" die ", "\rdie\u2028").encode()
+            )
+        },
+    ],
+)
+def test_files_as_people_save_them_give_the_same_data(tmp_path, clean, how):
+    assert prepared(tmp_path / "text", **how) == clean
+
+
+def test_text_comes_back_and_only_empty_training_pairs_are_dropped(tmp_path):
+    text = {"en": [*TEXT["en"], "", "x", "<pad> ½ </s>"], "de": [*TEXT["de"], "y", " ", "ﬁ"]}
+    output = tool(
+        f"{write(tmp_path / 'text', text)} --target-lang de --destdir {tmp_path}/bin"
+    ).output
+    assert "train.en-de: 61 pairs, after dropping 2" in output
+    assert decoded(tmp_path / "bin", "test.en-de.en") == text["en"]
+    assert decoded(tmp_path / "bin", "train.en-de.de") == [*TEXT["de"], "ﬁ"]
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ({"text": TEXT | {"de": TEXT["de"][1:]}}, r"text.en has 60 lines, but \S+text.de has 59"),
+        (
+            {"save": lambda text: b"ok\n" + text.encode("utf-16")},
+            r"line 2 of \S+text.en is not UTF-8",
+        ),
+        ({"save": lambda text: gzip.compress(text.encode())[:90], "suffix": ".gz"}, "truncated"),
+        ({"text": {"en": TEXT["en"]}}, r"text.de.gz exists"),
+        ({"text": {"en": [""], "de": [""]}}, "no pair"),
+    ],
+)
+def test_bad_text_is_refused(tmp_path, how, message):
+    flags = f"{write(tmp_path / 'text', **how)} --target-lang de --destdir"
+    assert re.search(message, refusal(flags, tmp_path / "bin"))
+
+
+@pytest.mark.parametrize("targets", ["de", "de,fr"])
+def test_the_printed_commands_train_and_score(tmp_path, targets):
+    output = tool(
+        f"{write(tmp_path / 'text')} --target-lang {targets} --destdir bin", cwd=tmp_path
+    ).output
+    output = output.replace("\\\n", "").replace('"$(fairseq-moe path)"', str(USER_DIR))
+    training, generating = re.findall(r"fairseq-(?:train|generate) (.*)", output)
+    run("train", f"{training} {SMALL} --max-update 1 --num-workers 0", cwd=tmp_path)
+    result = run("generate", f"{generating} --max-len-b 3", cwd=tmp_path)
+    assert [text for (text,) in result.rows("T")] == TEXT["de"]
+    assert "BLEU = " in result.output.splitlines()[-1]
