@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: benchmark install demo test test-slow lint
+.PHONY: gpu-check gpu-wheels benchmark install demo test test-slow lint
 
 install: $(INSTALLED)
 
@@ -31,3 +31,27 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The GPU check borrows the torch of $(PYTHON). On a node with no network, bring the wheels/ that
+# `make gpu-wheels` made on a machine with the same Python.
+GPU_PYTHON := .venv-gpu/bin/python
+
+.venv-gpu/.installed: setup.py fairseq_moe/compat/startup.py
+	$(PYTHON) -m venv .venv-gpu
+	$(PYTHON) -c 'import torch; print(torch.__path__[0][:-6])' \
+		> "$$(echo .venv-gpu/lib/python*/site-packages)/borrowed.pth"
+ifeq ($(wildcard wheels/*.whl),)
+	$(GPU_PYTHON) -m pip install --quiet pip==24.0
+	$(GPU_PYTHON) -m pip install ".[gpu-check]"
+else
+	$(GPU_PYTHON) -m pip install --no-index wheels/pip-*.whl
+	$(GPU_PYTHON) -m pip install --no-index --no-deps wheels/*.whl
+endif
+	touch $@
+
+gpu-wheels: .venv-gpu/.installed
+	$(GPU_PYTHON) -m pip wheel --no-deps --wheel-dir wheels . \
+		$$($(GPU_PYTHON) -m pip freeze --all --local --exclude fairseq-moe)
+
+gpu-check: .venv-gpu/.installed
+	$(GPU_PYTHON) -m benchmarks.gpu_check

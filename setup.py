@@ -45,7 +45,8 @@ setup(
         "tqdm",
     ],
     extras_require={
-        "test": ["pytest>=8", "ruff", "mypy", TRANSFORMERS],
+        "test": ["pytest>=8", "ruff", "mypy", TRANSFORMERS, "triton; sys_platform == 'linux'"],
+        "gpu-check": ["deepspeed", "mixture-of-experts", "pytest>=8", "transformers>=5", "triton"],
         "benchmark": [
             "ctranslate2",
             "deepspeed",

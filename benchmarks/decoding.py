@@ -50,7 +50,7 @@ OVERRIDES = {"ours": {}, "ours, int8": {"moe_precision": "int8"}}
 RESULT = re.compile(r"\(([\d.]+) sentences/s.*BLEU4 = ([\d.]+)", re.S)
 
 
-def _generate(flags: str, folder: str, as_program: bool = False) -> tuple[float, ...]:
+def generate(flags: str, folder: str, as_program: bool = False) -> tuple[float, ...]:
     """Sentences a second, and BLEU."""
     flags += " --num-workers 0 --remove-bpe --required-batch-size-multiple 1"
     if as_program:
@@ -95,7 +95,7 @@ def _ctranslate2(models: Models, case: Case, precision: str, fixed_length: bool)
 
 
 @cache
-def _random_model(root: Path, size: str, flags: str) -> Path:
+def random_model(root: Path, size: str, flags: str) -> Path:
     folder = root / str(len(list(root.iterdir())))
     harness.in_new_process(
         harness.fairseq,
@@ -118,15 +118,15 @@ def run() -> None:
         for case in CASES:
             harness.write_corpus(root, 8000, case.length, case.sentences, "test")
             kinds = training.OURS.format(case.experts), training.SYSTEMS["stock dense"]
-            models = Models(root, *(_random_model(root, case.size, flags) for flags in kinds))
+            models = Models(root, *(random_model(root, case.size, flags) for flags in kinds))
             flags = f"""{root} --beam {case.beam} --batch-size {case.batch}
                 --min-len {case.length} --max-len-b {case.length}"""
             speeds = [
                 *(
-                    _generate(f'{flags} --path {models.moe} --model-overrides "{o}"', folder)[0]
+                    generate(f'{flags} --path {models.moe} --model-overrides "{o}"', folder)[0]
                     for o in OVERRIDES.values()
                 ),
-                _generate(f"{flags} --path {models.dense}", folder)[0],
+                generate(f"{flags} --path {models.dense}", folder)[0],
                 *(
                     harness.in_new_process(_ctranslate2, models, case, p, True)
                     for p in ("float32", "int8")
@@ -149,9 +149,7 @@ def run_trained(models: Models) -> None:
     baseline = 0.0
     for name, flags in systems.items():
         start = time.perf_counter()
-        speed, bleu = _generate(
-            f"{models.data} --batch-size 64 --path {flags}", "", as_program=True
-        )
+        speed, bleu = generate(f"{models.data} --batch-size 64 --path {flags}", "", as_program=True)
         seconds, baseline = time.perf_counter() - start, baseline or speed
         harness.print_row(
             name, f"{speed:.0f}", f"{speed / baseline:.2f}x", f"{seconds:.1f}", f"{bleu:.2f}"

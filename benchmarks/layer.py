@@ -15,11 +15,13 @@ SHAPES = [(128, 256, 4096), (200, 520, 2900), (512, 2048, 4096)]
 ROUNDS = 7
 
 
-def _seconds(module: nn.Module, tokens: Tensor) -> float:
+def seconds(module: nn.Module, tokens: Tensor) -> float:
     module.zero_grad()
     start = time.perf_counter()
     output = module(tokens)
     (output[0] if isinstance(output, tuple) else output).backward(tokens.detach())
+    if tokens.is_cuda:
+        torch.cuda.synchronize()
     return time.perf_counter() - start
 
 
@@ -30,7 +32,7 @@ def _measure(width: int, hidden: int, count: int) -> list[float]:
         *(MoELayer(width, hidden, MoEConfig(experts)) for experts in (8, 64)),
         MoELayer(width, hidden, MoEConfig(dispatch="einsum")),
     ]
-    rounds = [[_seconds(module, tokens) for module in modules] for _ in range(ROUNDS)]
+    rounds = [[seconds(module, tokens) for module in modules] for _ in range(ROUNDS)]
     return [median(times) for times in zip(*rounds, strict=True)]
 
 
@@ -40,5 +42,5 @@ def run() -> None:
     )
     for width, hidden, count in SHAPES:
         dense, *others = harness.in_new_process(_measure, width, hidden, count)
-        ratios = (f"{seconds / dense:.2f}x" for seconds in others)
+        ratios = (f"{other / dense:.2f}x" for other in others)
         harness.print_row(f"{width} / {hidden}, {count}", f"{1000 * dense:.0f}", *ratios)

@@ -52,3 +52,16 @@ def gradients(output, *inputs):
     weighting = torch.arange(output.numel(), device=output.device).sin().view(output.shape)
     weighting = (8 * weighting).round() / 8  # Exact in every dtype.
     return torch.autograd.grad((output * weighting).sum(), inputs, materialize_grads=True)
+
+
+def leaves(dtype, *shapes, device="cpu"):
+    """Random tensors, and exact copies of them in fp64."""
+    tensors = [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
+    return tensors, [tensor.detach().double().requires_grad_() for tensor in tensors]
+
+
+def assert_same_function(actual, inputs, expected, exact_inputs):
+    tolerance = max(2 * torch.finfo(inputs[0].dtype).eps, 1e-5)
+    results = [actual, *gradients(actual, *inputs)], [expected, *gradients(expected, *exact_inputs)]
+    for result, wanted in zip(*results, strict=True):
+        assert (result - wanted).norm() <= tolerance * wanted.norm()

@@ -1,5 +1,7 @@
 """What this processor is good at. Read from its features, never timed, so that runs repeat."""
 
+from functools import cache
+
 import torch
 
 _CAPABILITY = torch.backends.cpu.get_cpu_capability()
@@ -11,3 +13,11 @@ _FEATURES: dict = getattr(torch.cpu, "get_capabilities", dict)()
 # MKL, torch's default, leaves AVX-512 unused on AMD's processors. Only they have SSE4a.
 ONEDNN_BEATS_BLAS = _AVX512 and _FEATURES.get("sse4a", False)
 NATIVE_BF16 = _AVX512 and _FEATURES.get("avx512_bf16", False)
+
+
+@cache
+def fuses_grouped_mm(device: torch.device) -> bool:
+    """Elsewhere `grouped_mm` is a loop that waits for the device on every call."""
+    if device.type != "cuda" or not hasattr(torch.nn.functional, "grouped_mm") or torch.version.hip:
+        return False
+    return torch.cuda.get_device_capability(device)[0] in (9, 10)

@@ -32,6 +32,14 @@ class Permutation(NamedTuple):
         """(T, D) -> (N, D)"""
         return _Spread.apply(tokens, self)
 
+    def sum_by_token(self, rows: Tensor) -> Tensor:
+        """(N, D) -> (T, D): the gradient of `spread`."""
+        first, *others = self.row_of_choice
+        total = rows.index_select(0, first)
+        for chosen in others:
+            total += rows.index_select(0, chosen)
+        return total
+
     def combine(self, rows: Tensor, weights: Tensor) -> Tensor:
         """(N, D), (T, K) -> (T, D): the weighted sum of each token's rows."""
         return _Combine.apply(rows, weights, self)
@@ -46,11 +54,7 @@ class _Spread(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        first, *others = ctx.permutation.row_of_choice
-        total = grad.index_select(0, first)
-        for rows in others:
-            total += grad.index_select(0, rows)
-        return total, None
+        return ctx.permutation.sum_by_token(grad), None
 
 
 class _Combine(torch.autograd.Function):

@@ -61,6 +61,9 @@ class MoEConfig:
         "how tokens reach their experts; auto is sorted",
         choices=("auto", "einsum", "sorted"),
     )
+    kernel: str = setting(
+        "auto", "of the experts' products; auto is torch", choices=("auto", "torch", "triton")
+    )
 
     def __post_init__(self) -> None:
         check_limits(self, "moe_")

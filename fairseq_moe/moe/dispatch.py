@@ -1,29 +1,32 @@
 """Two ways to carry tokens (T, D) to their experts and combine the results (T, D)."""
 
-from collections.abc import Callable
-
 import torch.nn.functional as F
 from torch import Tensor
 
 from fairseq_moe.kernels.permute import Permutation
 from fairseq_moe.kernels.precision import einsum
 from fairseq_moe.moe.capacity import queue_positions
+from fairseq_moe.moe.experts import Experts
 from fairseq_moe.moe.routing import Routing, count_by_expert
-
-RunExperts = Callable[[Tensor, list[int]], Tensor]
 
 # The one-hot masks are quadratic in the size of a group, and so linear in the batch.
 EINSUM_GROUP_SIZE = 128
 
 
-def sorted_dispatch(tokens: Tensor, routing: Routing, experts: RunExperts) -> Tensor:
+def sorted_dispatch(tokens: Tensor, routing: Routing, experts: Experts) -> Tensor:
     """Sort the choices by expert, so that each expert reads one run of rows."""
-    sizes = count_by_expert(routing.assignments, routing.expert_count).tolist()
-    permutation = Permutation.sorting(routing.assignments, sum(sizes))
-    return permutation.combine(experts(permutation.spread(tokens), sizes), routing.weights)
+    counts = count_by_expert(routing.assignments, routing.expert_count)
+    if experts.is_fused(tokens):
+        permutation = Permutation.sorting(routing.assignments, routing.assignments.numel())
+        outputs = experts(tokens, counts, permutation)
+    else:
+        sizes = counts.tolist()
+        permutation = Permutation.sorting(routing.assignments, sum(sizes))
+        outputs = experts(permutation.spread(tokens), sizes)
+    return permutation.combine(outputs, routing.weights)
 
 
-def einsum_dispatch(tokens: Tensor, routing: Routing, experts: RunExperts) -> Tensor:
+def einsum_dispatch(tokens: Tensor, routing: Routing, experts: Experts) -> Tensor:
     """GShard's one-hot dispatch: b groups of n tokens, e experts with c slots in each group."""
     token_count, expert_count = routing.token_count, routing.expert_count
     group_size = max(1, min(token_count, EINSUM_GROUP_SIZE))

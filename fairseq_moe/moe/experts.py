@@ -1,12 +1,15 @@
 """The experts: feed-forward networks with stacked weights."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fairseq_moe.kernels.frozen import Frozen
+from fairseq_moe.kernels.fused import choose_backend, fused_linear, group_ends
 from fairseq_moe.kernels.linear import grouped_linear
+from fairseq_moe.kernels.permute import Permutation
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -38,6 +41,8 @@ class GroupedLinear(nn.Module):
 
 
 class Experts(nn.Module):
+    kernel = "auto"
+
     def __init__(
         self,
         count: int,
@@ -52,6 +57,23 @@ class Experts(nn.Module):
         self.activation = activation
         self.fc2 = GroupedLinear(count, hidden_dim, model_dim, local)
 
-    def forward(self, rows: Tensor, sizes: list[int]) -> Tensor:
-        """(N, D) -> (N, D). Expert e takes the next `sizes[e]` rows; any left over give zeros."""
-        return self.fc2(self.activation(self.fc1(rows, sizes)), sizes)
+    def is_fused(self, tokens: Tensor) -> bool:
+        """Whether `forward` can gather these tokens itself, with the sizes left on the device."""
+        return choose_backend(self.kernel, tokens, self.fc1.weight) is not None
+
+    def forward(self, rows: Tensor, sizes: Any, permutation: Permutation | None = None) -> Tensor:
+        """(N, D) -> (N, D). Expert e takes the next `sizes[e]` rows; any left over give zeros.
+
+        Where `is_fused`, `sizes` may be a tensor, and `rows` the tokens that `permutation` spreads.
+        """
+        fc1, fc2 = self.fc1, self.fc2
+        backend = choose_backend(self.kernel, rows, fc1.weight)
+        if backend is None:
+            return fc2(self.activation(fc1(rows, sizes)), sizes)
+        ends = group_ends(
+            sizes, len(rows if permutation is None else permutation.token_of_row), rows.device
+        )
+        hidden = self.activation(
+            fused_linear(backend, rows, fc1.weight, fc1.bias, ends, permutation)
+        )
+        return fused_linear(backend, hidden, fc2.weight, fc2.bias, ends)

@@ -33,6 +33,7 @@ class MoELayer(nn.Module):
             if ranks > 1
             else Experts(*sizes, activation)
         )
+        self.experts.kernel = config.kernel
         self.shared = self.cmr = None
         if config.shared_experts:  # A sum of networks is one network, as wide as all of them.
             self.shared = Experts(1, model_dim, config.shared_experts * hidden_dim, activation)

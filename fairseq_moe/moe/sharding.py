@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fairseq_moe.errors import SettingError
+from fairseq_moe.kernels.transfer import on_device
 from fairseq_moe.moe.experts import Activation, Experts
 
 
@@ -73,9 +74,12 @@ class ShardedExperts(Experts):
         for parameter in self.parameters():
             parameter.expert = True  # type: ignore[attr-defined]  # fairseq's mark for a shard.
 
-    def forward(self, rows: Tensor, sizes: list[int]) -> Tensor:
+    def is_fused(self, tokens: Tensor) -> bool:
+        return False  # The exchange needs the sizes on the host.
+
+    def forward(self, rows: Tensor, sizes: Any, permutation: Any = None) -> Tensor:
         group = self.groups.shards
-        outgoing = torch.tensor(sizes, device=rows.device).view(group.size(), -1)
+        outgoing = on_device(sizes, rows.device).view(group.size(), -1)
         incoming = torch.empty_like(outgoing)
         dist.all_to_all_single(incoming, outgoing, group=group)
         outgoing, incoming = torch.stack((outgoing, incoming)).cpu()

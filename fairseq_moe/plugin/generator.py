@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fairseq_moe.compat.patching import Function, around
 from fairseq_moe.kernels.precision import autocast
+from fairseq_moe.kernels.transfer import on_device
 from fairseq_moe.plugin.model import MoETransformerModel
 from fairseq_moe.plugin.transformer.layer import Context
 from fairseq_moe.plugin.transformer.layout import Layout
@@ -50,7 +51,7 @@ class ModelDecoding:
         self.cache.reorder(sentences, parents)
         if sentences is None:
             return
-        kept = torch.from_numpy(sentences)
+        kept = on_device(sentences, self.decoder.version.device)
         if (visible := self.source_layout.visible) is not None:
             self.source_layout = replace(self.source_layout, visible=visible[kept])
         if self.routing_key is not None:

@@ -54,8 +54,8 @@ class MoETransformerModel(TransformerModelBase):
         cfg = TransformerConfig.from_namespace(Namespace(**stock_args))
         cfg.layers_to_keep = layers_to_keep
         cfg.plan = ExpertPlan.from_args(args)
-        # The layout belongs to this run. A checkpoint describes the whole model.
-        store(settings, {"moe_expert_parallel_size": 1})
+        # These belong to this run, and its checkpoint must open on any hardware.
+        store(settings, {"moe_expert_parallel_size": 1, "moe_kernel": "auto"})
         cfg.languages = TargetLanguages.of(task) if cfg.plan.moe.route_by == "language" else None
         return super().build_model(cfg, task)
 

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fairseq_moe.kernels.transfer import on_device
 from fairseq_moe.search.candidates import best_candidates
 from fairseq_moe.search.finished import Finished
 from fairseq_moe.search.rules import SearchOptions, ban_repeats, restrict
@@ -55,7 +56,7 @@ def beam_search(
     finished = Finished(count, beam)
 
     for step in range(options.max_length + 1):
-        scores = decoding.step(torch.from_numpy(beams.words[..., -1]).to(device))
+        scores = decoding.step(on_device(beams.words[..., -1], device))
         forcing = step < min(prefix_words.shape[1], options.max_length)
         forced = prefix_words[beams.sentences, step] if forcing else None
         totals, parents, words = _candidates(scores, beams, forced, step, options)
@@ -84,14 +85,12 @@ def _candidates(
 ) -> tuple[NDArray, NDArray, NDArray]:
     """Totals, parents and words, each (B, 2 * beam), best first."""
 
-    def on_device(array: NDArray) -> Tensor:
-        return torch.from_numpy(array).to(scores.device)
-
-    restrict(scores, step, options, None if forced is None else on_device(forced))
+    device = scores.device
+    restrict(scores, step, options, None if forced is None else on_device(forced, device))
     if options.no_repeat_ngram_size:
-        history = on_device(beams.words[..., 1:]).flatten(0, 1)
+        history = on_device(beams.words[..., 1:], device).flatten(0, 1)
         ban_repeats(scores.flatten(0, 1), history, options.no_repeat_ngram_size)
-    best = best_candidates(scores, on_device(beams.totals[..., -1]), 2 * options.beam)
+    best = best_candidates(scores, on_device(beams.totals[..., -1], device), 2 * options.beam)
     # One transfer, and so one wait for a GPU. The totals travel as their bits.
     packed = torch.stack((best[0].view(torch.int32).long(), *best[1:])).cpu().numpy()
     totals, parents, words = packed[0].astype(np.int32).view(np.float32), packed[1], packed[2]

@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fairseq_moe.kernels.transfer import on_device
+
 KeysValues = tuple[Tensor, Tensor]
 
 SPARE_STEPS = 16
@@ -71,7 +73,7 @@ class BeamCache:
             self._compact()
         own = np.broadcast_to(np.eye(beams, dtype=bool), (sentences, beams, beams))
         self._ancestors = np.concatenate((self._ancestors, own), 2)
-        return None if self._beam == 1 else self._on_device(self._ancestors[:, None])
+        return None if self._beam == 1 else on_device(self._ancestors[:, None], self._device)
 
     def reorder(self, sentences: NDArray | None, parents: NDArray) -> None:
         rows = np.arange(len(parents))
@@ -81,7 +83,7 @@ class BeamCache:
         if sentences is None:
             return
         moved = (sentences != rows).nonzero()[0]
-        gaps, fillers = self._on_device(moved), self._on_device(sentences[moved])
+        gaps, fillers = on_device(moved, self._device), on_device(sentences[moved], self._device)
 
         def shrunk(tensor: Tensor) -> Tensor:
             if len(moved):
@@ -100,7 +102,7 @@ class BeamCache:
         slots = (~live).argsort(1, kind="stable")[:, :used]
         self._ancestors = np.take_along_axis(self._ancestors, slots[:, None], 2)
         self._capacity = used + max(SPARE_STEPS * self._beam, used // 4)
-        index = self._on_device(slots)[:, None, :, None]
+        index = on_device(slots, self._device)[:, None, :, None]
 
         def moved(old: Tensor) -> Tensor:
             sentences, heads, _, width = old.shape
@@ -111,6 +113,3 @@ class BeamCache:
         for layer in self.layers.values():
             assert layer.target
             layer.target, layer.used = (moved(layer.target[0]), moved(layer.target[1])), used
-
-    def _on_device(self, array: NDArray) -> Tensor:
-        return torch.from_numpy(array).to(self._device)

@@ -5,6 +5,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fairseq_moe.kernels.transfer import on_device
+
 Hypothesis = dict[str, Tensor]
 
 
@@ -29,7 +31,7 @@ class Finished:
         for sentences, words, totals in self._batches:
             scores = totals[:, -1] / np.float32(words.shape[1] ** length_penalty)
             positional = np.diff(totals, prepend=np.float32(0))
-            tensors = (torch.from_numpy(array).to(device) for array in (words, scores, positional))
+            tensors = (on_device(array, device) for array in (words, scores, positional))
             for sentence, rank, *values in zip(sentences, scores, *tensors, strict=True):
                 hypothesis = dict(
                     zip(("tokens", "score", "positional_scores"), values, strict=True)

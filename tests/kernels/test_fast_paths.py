@@ -15,7 +15,7 @@ from fairseq_moe.kernels.attention import attend
 from fairseq_moe.kernels.dropout import dropout
 from fairseq_moe.kernels.linear import grouped_linear, linear
 from fairseq_moe.kernels.vocabulary_loss import vocabulary_loss
-from tests.reference import gradients
+from tests.reference import assert_same_function, leaves
 
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 
@@ -29,19 +29,6 @@ def processor(request, monkeypatch):
         monkeypatch.setattr(hardware, "ONEDNN_BEATS_BLAS", wide)
         monkeypatch.setattr(hardware, "NATIVE_BF16", wide)
         monkeypatch.setattr(product, "SMALL", 2**16)
-
-
-def leaves(dtype, *shapes):
-    """Random tensors, and exact copies of them in fp64."""
-    tensors = [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
-    return tensors, [tensor.detach().double().requires_grad_() for tensor in tensors]
-
-
-def assert_same_function(actual, inputs, expected, exact_inputs):
-    tolerance = max(2 * torch.finfo(inputs[0].dtype).eps, 1e-5)
-    results = [actual, *gradients(actual, *inputs)], [expected, *gradients(expected, *exact_inputs)]
-    for result, wanted in zip(*results, strict=True):
-        assert (result - wanted).norm() <= tolerance * wanted.norm()
 
 
 @dtypes

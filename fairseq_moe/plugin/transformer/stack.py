@@ -12,6 +12,7 @@ from fairseq.modules import LayerNorm, PositionalEmbedding
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from fairseq_moe.kernels.transfer import on_device
 from fairseq_moe.moe import Hints, Routing
 from fairseq_moe.plugin.flags import ExpertPlan
 from fairseq_moe.plugin.transformer.basics import Dropout
@@ -100,7 +101,7 @@ class Stack(nn.Module):
         if key is None and self.moe.router == "softmax":
             return Hints(ids)
         if key is not None and self.languages is not None:
-            key = self.embed_tokens(key.new_tensor(self.languages.tags[self.side])[key])
+            key = self.embed_tokens(on_device(self.languages.tags[self.side], key.device)[key])
         summaries = None if key is None else F.layer_norm(key.float(), key.shape[1:])
         return Hints(ids, layout.sentence_of_token(ids.device), summaries)
 

@@ -1,0 +1,115 @@
+"""What only a GPU can show."""
+
+import math
+import warnings
+from argparse import Namespace
+
+import pytest
+import torch
+from fairseq.utils import move_to_cuda
+
+from fairseq_moe import MoEConfig, MoELayer, balance_loss
+from fairseq_moe.kernels import grouped_torch, hardware
+from tests.commands import generate, train
+from tests.fused import check_backend, check_layer
+from tests.models import batch, build, loss_and_gradients
+from tests.searches import assert_same_hypotheses, both_searches, talkative
+
+pytestmark = pytest.mark.gpu
+SHORT = (
+    "--max-update 8 --dropout 0 --disable-validation --fp16-init-scale 4 --distributed-world-size 1"
+)
+FUSED = [("triton", torch.float16), ("triton", torch.bfloat16), ("auto", torch.bfloat16)]
+
+
+@pytest.fixture
+def fused(kernel):
+    if kernel == "auto" and not hardware.fuses_grouped_mm(torch.device("cuda")):
+        pytest.skip("grouped_mm is not fused on this GPU")
+    torch.full((2**24,), math.nan, device="cuda")  # Freed at once, so unwritten memory is NaN.
+
+
+@pytest.fixture(scope="module")
+def on_the_cpu(data, tmp_path_factory):
+    return train(data, tmp_path_factory.mktemp("cpu"), f"{SHORT} --cpu").series()
+
+
+@pytest.mark.parametrize(("kernel", "dtype"), FUSED)
+def test_kernels(fused, kernel, dtype):
+    from fairseq_moe.kernels import grouped_triton
+
+    check_backend(
+        *(
+            (grouped_torch, dtype, "cuda", 24, 40)
+            if kernel == "auto"
+            else (grouped_triton, dtype, "cuda", 77, 131)
+        )
+    )
+    check_layer(dtype, "cuda", kernel=kernel)
+
+
+@pytest.mark.parametrize(("kernel", "dtype"), FUSED)
+def test_no_sync_in_a_fused_layer_and_one_in_a_decoding_step(fused, kernel, dtype):
+    layer = MoELayer(64, 128, MoEConfig(kernel=kernel)).to("cuda", dtype)
+    tokens, sample = torch.randn(99, 64, device="cuda", dtype=dtype), move_to_cuda(batch())
+    built = build(f"--moe-kernel {kernel}")
+    models = [built.model.to("cuda", dtype)]
+
+    def train_layer():
+        output, routing = layer(tokens)
+        (output.sum() + balance_loss(routing)).backward()
+
+    def decode(steps):
+        built.task.build_generator(models, Namespace(min_len=steps, max_len_b=steps)).generate(
+            models, sample
+        )
+
+    def syncs(action, *arguments):
+        action(*arguments)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            action(*arguments)
+            torch.cuda.set_sync_debug_mode("default")
+        return sum("synchronizing CUDA operation" in str(warning.message) for warning in caught)
+
+    assert syncs(train_layer) == 0
+    assert syncs(decode, 15) - syncs(decode, 5) == 10
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *(
+            f"{precision} --moe-dispatch {dispatch}"
+            for precision in (
+                "--fp16",
+                "--memory-efficient-fp16",
+                "--bf16",
+                "--memory-efficient-bf16",
+                "--amp",
+            )
+            for dispatch in ("sorted", "einsum")
+        ),
+        "--amp --checkpoint-activations",
+        "--fp16 --moe-kernel triton",
+    ],
+)
+def test_commands(data, tmp_path, on_the_cpu, flags):
+    assert train(data, tmp_path, f"{SHORT} {flags}").series() == pytest.approx(on_the_cpu, rel=0.03)
+    if flags.startswith("--fp16"):
+        assert len(generate(data, tmp_path / "checkpoint_last.pt", "--fp16").translations) == 40
+
+
+@pytest.mark.parametrize(
+    "router",
+    ["softmax", "cosine", "sigmoid", "hash", "balanced", "expert_choice --decoder-moe-freq 0"],
+)
+def test_routers_match_the_cpu_and_both_searches_agree(router):
+    built = talkative(f"--moe-router {router}", 0, 700)
+    expected, sample = loss_and_gradients(built, batch())[:2], move_to_cuda(batch())
+    built.model.zero_grad()
+    built.model.cuda()
+    actual = loss_and_gradients(built, sample)[:2]
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3, check_device=False)
+    assert_same_hypotheses(*both_searches([built], Namespace(max_len_b=12), sample))
