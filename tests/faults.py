@@ -81,3 +81,8 @@ def autocast_and_report_traffic(rank):
     def _(step, task, **arguments):
         with torch.autocast("cpu", torch.bfloat16):
             return step(task, **arguments)
+
+
+def own_disk(folder, rank):
+    (folder / str(rank)).mkdir(exist_ok=True)
+    os.chdir(folder / str(rank))

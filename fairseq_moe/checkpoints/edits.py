@@ -55,7 +55,11 @@ def keep_experts(weights: Weights, name: str, kept: Tensor) -> None:
             weights[key] = weights[key] / weights[key].sum().clamp_min(1e-12)
 
 
-def scale_experts(weights: Weights, name: str, factor: float) -> None:
-    for part in ("weight", "bias"):
-        key = f"{name}.moe_layer.experts.fc2.{part}"
-        weights[key] = weights[key] * factor
+def undo_renormalisation(weights: Weights, name: str, mass: float, top_k: int) -> None:
+    """A softmax over the kept experts is the old one over `mass`, a constant for a fixed route."""
+    factors = {"router.balance.bias": 1 / mass}
+    if top_k == 1:  # Otherwise the chosen weights sum to 1 either way.
+        factors |= {"experts.fc2.weight": mass, "experts.fc2.bias": mass}
+    for part, factor in factors.items():
+        if (key := f"{name}.moe_layer.{part}") in weights:
+            weights[key] = weights[key] * factor

@@ -32,6 +32,8 @@ def read_tensors(path: Path) -> Any:
 class Checkpoint:
     weights: Weights
     cfg: dict[str, Any]
+    args: Namespace | None = None
+    """The flat settings of a checkpoint from before fairseq 0.10."""
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
@@ -42,9 +44,8 @@ class Checkpoint:
             or not (state.get("cfg") or state.get("args"))
         ):
             raise InputError(f"{path} is not a fairseq checkpoint.")
-        return cls(
-            state["model"], state.get("cfg") or dict.fromkeys(("model", "task"), state["args"])
-        )
+        args = state.get("args")
+        return cls(state["model"], state.get("cfg") or dict.fromkeys(("model", "task"), args), args)
 
     def settings(self, group: str = "model") -> dict[str, Any]:
         """A live view: the command line saves some groups as a Namespace, and hydra as a dict."""
@@ -65,7 +66,7 @@ class Checkpoint:
             "num_updates": 0,
         }
         state = {
-            "args": None,
+            "args": self.args,
             "cfg": self.cfg,
             "model": self.weights,
             "optimizer_history": [history],

@@ -39,6 +39,9 @@ def _prepare(source_lang: str, target_lang: list[str], destdir: Path, **argument
 
 def _upcycle(moe_flags: list[str], **arguments: Any) -> None:
     parser = ArgumentParser("fairseq-moe upcycle", argument_default=SUPPRESS, allow_abbrev=False)
+    parser.add_argument(
+        "checkpoint", type=Path
+    )  # Only this parser can tell it from a flag's value.
     import_module("fairseq_moe.plugin.flags").add_flags(parser)
     _tool("upcycle", "upcycle")(**arguments, **vars(parser.parse_args(moe_flags)))
 
@@ -80,7 +83,7 @@ def add_tool_commands(commands: Any) -> None:
     average.add_argument("checkpoints", type=Path, nargs="+")
 
     upcycle = command("upcycle", "give a dense checkpoint experts", _upcycle)
-    upcycle.add_argument("checkpoint", type=Path)
+    upcycle.usage = "%(prog)s CHECKPOINT --output OUTPUT [--force] [MoE flags]"
     upcycle.epilog = "It also takes the model's MoE flags, such as --moe-expert-count 8."
     upcycle.set_defaults(moe_flags=[])
 

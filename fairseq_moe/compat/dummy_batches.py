@@ -21,9 +21,9 @@ def _count_real_batches_only(
         return step(trainer, samples, *args, **kwargs)
     task_step = trainer.task.train_step
 
-    def uncounted_if_dummy(**arguments: Any) -> tuple[Any, Any, dict[str, Any]]:
-        loss, size, log = task_step(**arguments)
-        weight = int(not arguments["ignore_grad"])
+    def uncounted_if_dummy(*inputs: Any, **options: Any) -> tuple[Any, Any, dict[str, Any]]:
+        loss, size, log = task_step(*inputs, **options)
+        weight = int(not options["ignore_grad"])
         return loss, weight * size, {key: weight * value for key, value in log.items()}
 
     with patch.object(trainer.task, "train_step", uncounted_if_dummy):

@@ -4,11 +4,14 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from fairseq import checkpoint_utils
 from fairseq.data.iterators import EpochBatchIterator, ShardedIterator
+from fairseq.distributed import utils
 from fairseq.file_io import PathManager
 from fairseq.trainer import Trainer
 
 from fairseq_moe.compat.patching import Function, around
+from fairseq_moe.errors import SettingError
 
 
 @around(PathManager, "copy")
@@ -22,11 +25,33 @@ def _copy_atomically(copy: Function, source: str, target: str, overwrite: bool =
 
 
 @around(Trainer, "load_checkpoint")
-def _load_on_every_rank(load: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def _load_on_every_rank(
+    load: Function, trainer: Any, filename: str, *args: Any, **kwargs: Any
+) -> Any:
     """fairseq's broadcast fails under `weights_only`, and needs the file on every rank anyway."""
     if trainer.data_parallel_world_size > 1:
         trainer.cfg.checkpoint.load_checkpoint_on_all_dp_ranks = True
-    return load(trainer, *args, **kwargs)
+        size = Path(filename).stat().st_size if Path(filename).is_file() else None
+        if len(set(utils.all_gather_list(size, trainer.data_parallel_process_group))) > 1:
+            raise SettingError(
+                f"{filename} is not the same on every rank; put --save-dir on a shared disk."
+            )
+    return load(trainer, filename, *args, **kwargs)
+
+
+@around(Trainer, "load_checkpoint")
+def _start_a_missing_ema(load: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """fairseq means to start it from the model's weights, but has deleted them by then."""
+    read = checkpoint_utils.load_checkpoint_to_cpu
+
+    def read_with_ema(*inputs: Any, **options: Any) -> dict:
+        state = read(*inputs, **options)
+        if trainer.cfg.ema.store_ema:
+            state["extra_state"].setdefault("ema", state["model"])
+        return state
+
+    with patch.object(checkpoint_utils, "load_checkpoint_to_cpu", read_with_ema):
+        return load(trainer, *args, **kwargs)
 
 
 # fairseq saves how many batches each rank has read. We save the total. To resume from a total

@@ -20,9 +20,11 @@ from fairseq_moe.plugin.state import adapt_state
 MULTILINGUAL = "translation_multi_simple_epoch"
 TASK_KEYS = (
     "source_lang", "target_lang", "max_source_positions", "max_target_positions", "truncate_source",
-    "lang_pairs", "langs", "lang_dict", "lang_tok_style", "langtoks_specs", "encoder_langtok",
-    "decoder_langtok", "lang_tok_replacing_bos_eos", "fixed_dictionary", "source_dict", "target_dict",
+    "lang_pairs", "langs", "lang_tok_style", "langtoks_specs", "encoder_langtok",
+    "decoder_langtok", "lang_tok_replacing_bos_eos",
 )  # fmt: skip
+PATH_KEYS = ("lang_dict", "fixed_dictionary", "source_dict", "target_dict")
+LENGTH_LIMITS = {"max_source_positions": 1024, "max_target_positions": 1024}
 
 
 def default_arguments(data: object, task: dict[str, Any]) -> Namespace:
@@ -30,9 +32,14 @@ def default_arguments(data: object, task: dict[str, Any]) -> Namespace:
     name = MULTILINGUAL if task.get("lang_pairs") else "translation"
     words = ["data", "--task", name, "--arch", model.NAME, "--criterion", criterion.NAME]
     args = options.parse_args_and_arch(options.get_training_parser(), words)
-    vars(args).update(
-        {key: task[key] for key in TASK_KEYS if task.get(key) is not None}, data=str(data)
-    )
+    vars(args).update(LENGTH_LIMITS, data=str(data))
+    vars(args).update((key, task[key]) for key in TASK_KEYS if task.get(key) is not None)
+    if isinstance(task.get("langtoks"), dict):
+        args.langtoks = dict(task["langtoks"])
+    for key in PATH_KEYS:  # The data may have moved since training.
+        if saved := task.get(key):
+            moved = Path(args.data, Path(saved).name)
+            setattr(args, key, str(moved) if moved.exists() else saved)
     return args
 
 
@@ -44,7 +51,7 @@ def stock_settings(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def complete_settings(settings: dict[str, Any]) -> Namespace:
-    args = Namespace(**{"max_source_positions": 1024, "max_target_positions": 1024} | settings)
+    args = Namespace(**LENGTH_LIMITS | settings)
     models.ARCH_CONFIG_REGISTRY[model.NAME](args)
     args.arch = args._name = model.NAME
     return args

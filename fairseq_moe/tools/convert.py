@@ -33,7 +33,9 @@ def import_model(source: Path, output: Path, force: bool = False) -> None:
 
 def export_model(checkpoint: Path, data: Path, output: Path, force: bool = False) -> None:
     """Write a Hugging Face NLLB-MoE folder, with the dictionary of `data` as `vocab.json`."""
-    with new_output(output, force, checkpoint, data, folder=True) as draft:
+    with new_output(
+        output, force, checkpoint, data, folder_of=("model*.safetensors*", "pytorch_model*")
+    ) as draft:
         model = read_moe(checkpoint)
         words = open_task(model, data).target_dictionary
         write_folder(model.weights, vars(complete_settings(model.settings())), draft)

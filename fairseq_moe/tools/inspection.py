@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from fairseq import models, tasks
-from fairseq.data.data_utils import infer_language_pair
 from torch import Tensor
 from tqdm import tqdm
 
@@ -20,22 +19,21 @@ MAX_TOKENS = 4096
 
 
 def language_pairs(checkpoint: Checkpoint, data: Path) -> list[str]:
+    """Those that it was trained on or, for an imported model that names none, those of the data."""
     task = checkpoint.settings("task")
     if pairs := task.get("lang_pairs"):
         return pairs.split(",") if isinstance(pairs, str) else list(pairs)
-    source, target = task.get("source_lang"), task.get("target_lang")
-    if not (source and target):
-        source, target = infer_language_pair(str(data))
-    return [f"{source}-{target}"]
+    if task.get("source_lang") and task.get("target_lang"):
+        return [f"{task['source_lang']}-{task['target_lang']}"]
+    return sorted({path.name.split(".")[1] for path in data.glob("*.*-*.*.idx")})
 
 
 def open_task(checkpoint: Checkpoint, data: Path, pair: str | None = None) -> Any:
     """The task for one language pair, by default the first, with dictionaries that fit."""
-    if not data.is_dir():
+    if not data.is_dir() or not (pairs := language_pairs(checkpoint, data)):
         raise InputError(
-            f"{data} is not a folder; give --data the output of `prepare` or fairseq-preprocess."
+            f"{data} is no data folder; give --data the output of `prepare` or fairseq-preprocess."
         )
-    pairs = language_pairs(checkpoint, data)
     if pair and pair not in pairs:
         raise InputError(f"the model does not translate {pair}; choose from {', '.join(pairs)}.")
     args = default_arguments(data, checkpoint.settings("task"))

@@ -43,7 +43,7 @@ def prepare(
         raise SettingError(
             "--source-lang and --target-lang must differ, and hold only letters, digits and _."
         )
-    with new_output(destdir, force, folder=True) as draft:
+    with new_output(destdir, force, folder_of=("*.idx", "dict.*.txt")) as draft:
         texts = {
             (split, target): ParallelText.find(prefix, source_lang, target)
             for split, prefix in prefixes.items()

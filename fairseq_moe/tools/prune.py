@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from fairseq_moe.checkpoints.edits import keep_experts, scale_experts
+from fairseq_moe.checkpoints.edits import keep_experts, undo_renormalisation
 from fairseq_moe.checkpoints.selection import TokenSample
 from fairseq_moe.errors import SettingError
 from fairseq_moe.tools.configuration import complete_settings, read_moe
@@ -45,11 +45,8 @@ def prune(
         for name, record in tqdm(latest.items(), "layers", disable=None):
             kept = samples[name].best_experts(record.layer, keep)
             keep_experts(model.weights, name, kept)
-            fixed_route = args.moe_route_by == "language" and lang_pair
-            if fixed_route and args.moe_top_k == 1 and args.moe_router != "sigmoid":
-                # A softmax over fewer experts gives the chosen one more, by this constant.
-                scale_experts(
-                    model.weights, name, record.routing.probabilities[0, kept].sum().item()
-                )
+            if args.moe_route_by == "language" and lang_pair and args.moe_router != "sigmoid":
+                mass = record.routing.probabilities[0, kept].sum().item()
+                undo_renormalisation(model.weights, name, mass, args.moe_top_k)
         model.settings()["moe_expert_count"] = keep
         model.write(draft)

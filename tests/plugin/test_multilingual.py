@@ -5,7 +5,7 @@ import torch
 from fairseq import checkpoint_utils
 
 from fairseq_moe.plugin import MoETransformerModel
-from tests.commands import PAIRS, generate, hydra_train, train
+from tests.commands import PAIRS, generate, hydra_train, tool, train
 
 TASK = f"--task translation_multi_simple_epoch --lang-pairs {PAIRS}"
 
@@ -51,6 +51,9 @@ def test_the_recipe_trains_and_the_hub_translates_into_each_language(multilingua
     overrides = """+model.encoder_layers=2 +model.decoder_layers=2 +model.encoder_embed_dim=32
         optimization.max_update=120 lr_scheduler.warmup_updates=5 dataset.max_tokens=300"""
     hydra_train(multilingual_data, tmp_path, "multilingual", overrides)
+    tool(
+        f"report {tmp_path}/checkpoint_last.pt --data {multilingual_data} --output {tmp_path}/page"
+    )
     for language, marks in (("de", str.islower), ("fr", str.isupper)):
         hub = MoETransformerModel.from_pretrained(
             str(tmp_path),

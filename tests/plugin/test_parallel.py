@@ -3,6 +3,7 @@
 import re
 import shlex
 import subprocess
+from functools import partial
 from statistics import mean
 
 import pytest
@@ -147,6 +148,13 @@ def test_a_failed_rank_ends_the_job_with_an_error(data, tmp_path, fault):
     )
     assert all(result.code != 0 for result in results)
     assert len(results[0].series()) == 2
+
+
+def test_a_resume_is_refused_if_a_rank_lacks_the_checkpoint(data, trained, tmp_path):
+    (tmp_path / "0").mkdir()
+    (tmp_path / "0/checkpoint_last.pt").symlink_to(trained)
+    results = train_ranks(data, ".", 2, "", check=False, prepare=partial(faults.own_disk, tmp_path))
+    assert all("is not the same on every rank" in result.output for result in results)
 
 
 def test_a_kill_during_a_save_leaves_the_last_checkpoint_whole(data, tmp_path):

@@ -1,7 +1,10 @@
 import pytest
 
-from fairseq_moe.errors import SettingError
-from tests.commands import STOCK, generate, train
+from fairseq_moe.errors import SettingError, flag
+from fairseq_moe.plugin.criterion import MoECriterionConfig
+from fairseq_moe.plugin.flags import FLAGS
+from fairseq_moe.plugin.fork_flags import FORK_FLAGS
+from tests.commands import ROOT, STOCK, generate, train
 from tests.models import build
 
 REFUSED = [
@@ -101,3 +104,10 @@ def test_a_bad_override_is_refused(data, trained, override):
     result = generate(data, trained, f'--model-overrides "{override}"', check=False)
     assert result.code != 0
     assert "dispatch" in result.output.splitlines()[-1]
+
+
+def test_the_manual_lists_every_flag():
+    ours = [*FLAGS, *MoECriterionConfig.__annotations__]
+    for page, names in (("flags", ours), ("fork", FORK_FLAGS)):
+        text = (ROOT / f"docs/{page}.md").read_text()
+        assert [name for name in names if f"`{flag(name)}`" not in text] == []

@@ -66,9 +66,9 @@ def test_an_upcycled_model_gives_the_dense_logits(dense, tmp_path, flags):
 
 
 def test_an_upcycled_model_translates_the_same_and_trains_on(data, dense, tmp_path):
-    tool(f"upcycle {dense} --moe-expert-count 4 --output {tmp_path}/moe.pt")
+    tool(f"upcycle --moe-expert-count 4 {dense} --output {tmp_path}/moe.pt")
     assert generate(data, tmp_path / "moe.pt").translations == generate(data, dense).translations
-    train(data, tmp_path, f"--finetune-from-model {tmp_path}/moe.pt --max-update 3")
+    train(data, tmp_path, f"--finetune-from-model {tmp_path}/moe.pt --store-ema --max-update 3")
     experts = Checkpoint.read(tmp_path / "checkpoint_last.pt").weights[
         "decoder.layers.1.moe_layer.experts.fc1.weight"
     ]
@@ -126,10 +126,11 @@ def test_extracting_a_language_changes_none_of_its_translations(multilingual_dat
     train(
         multilingual_data,
         tmp_path,
-        f"{task} --moe-route-by language --moe-top-k {top_k} --max-update 9",
+        f"{task} --moe-route-by language --moe-top-k {top_k} --max-update 9"
+        " --moe-bias-update-rate 0.02",
     )
     model, flags = tmp_path / "checkpoint_last.pt", f"--data {multilingual_data} --output"
-    tool(f"prune {model} --keep {top_k} --lang-pair en-cs {flags} {tmp_path}/cs.pt")
+    tool(f"prune {model} --keep {top_k + 1} --lang-pair en-cs {flags} {tmp_path}/cs.pt")
     whole, part = (
         generate(multilingual_data, path, f"{task} -s en -t cs --max-len-b 6")
         for path in (model, tmp_path / "cs.pt")

@@ -95,3 +95,15 @@ def test_the_printed_commands_train_and_score(tmp_path, targets):
     result = run("generate", f"{generating} --max-len-b 3", cwd=tmp_path)
     assert [text for (text,) in result.rows("T")] == TEXT["de"]
     assert "BLEU = " in result.output.splitlines()[-1]
+
+
+def test_force_leaves_no_old_data_beside_a_new_dictionary(tmp_path):
+    flags = write(tmp_path / "text")
+    tool(f"{flags} --target-lang de --destdir {tmp_path}/bin")
+    (tmp_path / "bin/notes").write_text("mine")
+    tool(f"{flags} --target-lang de fr --force --destdir {tmp_path}/bin")
+    before = {path: path.read_bytes() for path in (tmp_path / "bin").iterdir()}
+    result = tool(f"{flags} --target-lang de --force --destdir {tmp_path}/bin", check=False)
+    assert "would not match the new files" in result.output
+    assert {path: path.read_bytes() for path in (tmp_path / "bin").iterdir()} == before
+    assert before[tmp_path / "bin/notes"] == b"mine"
