@@ -3,10 +3,20 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from benchmarks import decoding, layer, methods, parallel, training
+from benchmarks import decoding, layer, methods, parallel, tools, training
 from benchmarks.plot import plot_speeds
 
-PARTS = ("training", "precision", "scaling", "layer", "decoding", "trained", "methods", "parallel")
+PARTS = (
+    "training",
+    "precision",
+    "scaling",
+    "layer",
+    "decoding",
+    "trained",
+    "methods",
+    "parallel",
+    "tools",
+)
 
 
 def main() -> None:
@@ -46,6 +56,8 @@ def main() -> None:
         methods.run(args.data)
     if "parallel" in args.only:
         parallel.run()
+    if "tools" in args.only:
+        tools.run()
 
 
 main()

@@ -96,7 +96,7 @@ def _rows(size: str, counts: list[int], device: str, kernels: list[str]) -> Iter
 
     with TemporaryDirectory() as folder:
         for split in ("train", "test"):
-            harness.write_corpus(Path(folder), 32000, 25, 1024 if device == "cuda" else 4, split)
+            harness.write_corpus(Path(folder), 32000, 25, 8192 if device == "cuda" else 4, split)
         model = decoding.random_model(Path(folder), size, training.OURS.format(8))
 
         def speed(**overrides: str) -> float:
@@ -139,14 +139,14 @@ def main() -> None:
         "",
     )
     for name, ours, others, aim in _rows(*plan):
-        best = max(others, key=others.__getitem__)
+        best = max(others, key=others.__getitem__, default="no peer ran")
         for kernel, speed in ours.items():
             harness.print_row(
                 name,
                 kernel,
                 f"{speed:,.0f}",
-                f"{others[best]:,.0f} ({best})",
-                f"{speed / others[best]:.2f}x",
+                f"{others.get(best, 0):,.0f} ({best})",
+                f"{speed / others[best]:.2f}x" if others.get(best) else "",
                 f"{aim}x",
             )
     sys.exit(failed)

@@ -12,13 +12,13 @@ from tests.reference import assert_same_function, leaves, reference_moe
 SIZES = [0, 1, 7, 0, 9, 150, 0]
 
 
-def check_backend(backend, dtype, device, width, out):
+def check_backend(backend, dtype, device, width, out, sizes=SIZES):
     for spare in (0, 3):
-        rows = sum(SIZES) + spare
-        shapes = (rows, width), (len(SIZES), out, width), (len(SIZES), out)
+        rows = sum(sizes) + spare
+        shapes = (rows, width), (len(sizes), out, width), (len(sizes), out)
         inputs, exact = leaves(dtype, *shapes, device=device)
-        actual = fused_linear(backend, *inputs, group_ends(SIZES, rows, torch.device(device)))
-        assert_same_function(actual, inputs, grouped_linear(*exact, SIZES), exact)
+        actual = fused_linear(backend, *inputs, group_ends(sizes, rows, torch.device(device)))
+        assert_same_function(actual, inputs, grouped_linear(*exact, sizes), exact)
 
 
 def check_layer(dtype, device, **settings):
@@ -39,6 +39,7 @@ def interpret():
     torch.use_deterministic_algorithms(True)  # Unwritten memory reads as NaN.
     for dtype in (torch.float32, torch.float16):  # The interpreter cannot multiply bf16.
         check_backend(grouped_triton, dtype, "cpu", 77, 131)
+        check_backend(grouped_triton, dtype, "cpu", 70, 20, [300, 5])  # The tallest tiles.
         for dispatch in ("sorted", "einsum"):
             check_layer(dtype, "cpu", kernel="triton", dispatch=dispatch)
 

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import torch
 from fairseq import options
-from fairseq.optim import FP16Optimizer
+from fairseq.optim import AMPOptimizer, FP16Optimizer
 from fairseq.trainer import Trainer
 
 from fairseq_moe.compat.patching import Function, around
@@ -46,6 +46,14 @@ def _skip_overflow_without_cuda(step: Function, trainer: Any, *args: Any, **kwar
         return step(trainer, *args, **kwargs)
     with patch.object(torch.Tensor, "cuda", lambda tensor: tensor):
         return step(trainer, *args, **kwargs)
+
+
+@around(AMPOptimizer, "clip_grad_norm")
+def _unscale_once(clip: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """fairseq unscales through one object and steps through another, so torch unscales twice."""
+    unscale = optimizer.scaler.unscale_
+    with patch.object(optimizer.scaler, "unscale_", lambda _: unscale(optimizer.fp32_optimizer)):
+        return clip(optimizer, *args, **kwargs)
 
 
 @around(FP16Optimizer, "state_dict")

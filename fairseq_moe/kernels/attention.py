@@ -3,9 +3,13 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fairseq_moe.kernels.dropout import dropout
 from fairseq_moe.kernels.precision import HALF_DTYPES, no_autocast
+
+# Not cuDNN, which makes a plan for each new shape, and nearly every batch has one.
+GPU_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def attend(
@@ -18,7 +22,10 @@ def attend(
     plain = (
         query.dtype is torch.float32 and not dropout_rate and not torch.is_autocast_enabled("cpu")
     )
-    if plain or not query.is_cpu:
+    if not query.is_cpu:
+        with sdpa_kernel(GPU_BACKENDS):
+            return F.scaled_dot_product_attention(query, key, value, visible, dropout_rate)
+    if plain:
         return F.scaled_dot_product_attention(query, key, value, visible, dropout_rate)
     dtype = query.dtype
     if dtype in HALF_DTYPES:  # Sentence-sized products are faster in fp32, even with bf16 hardware.

@@ -16,7 +16,8 @@ EINSUM_GROUP_SIZE = 128
 def sorted_dispatch(tokens: Tensor, routing: Routing, experts: Experts) -> Tensor:
     """Sort the choices by expert, so that each expert reads one run of rows."""
     counts = count_by_expert(routing.assignments, routing.expert_count)
-    if experts.is_fused(tokens):
+    # Under expert choice most of the (T, E) assignments are empty, and must not get a row each.
+    if routing.assignments.size(1) < routing.expert_count and experts.is_fused(tokens):
         permutation = Permutation.sorting(routing.assignments, routing.assignments.numel())
         outputs = experts(tokens, counts, permutation)
     else:

@@ -87,7 +87,7 @@ class ShardedExperts(Experts):
 
         # Rows arrive by rank and then by expert, and the experts want the reverse.
         expert_of_row = torch.repeat_interleave(incoming.flatten()) % incoming.size(1)
-        order = expert_of_row.argsort(stable=True).to(rows.device)
+        order = on_device(expert_of_row.argsort(stable=True), rows.device)
         arrived = _AllToAll.apply(rows[: sum(sizes)], sent, received, group)
         outputs = super().forward(arrived.index_select(0, order), incoming.sum(0).tolist())
         returned = _AllToAll.apply(outputs.index_select(0, order.argsort()), received, sent, group)

@@ -1,6 +1,5 @@
 """What only a GPU can show."""
 
-import math
 import warnings
 from argparse import Namespace
 
@@ -26,7 +25,9 @@ FUSED = [("triton", torch.float16), ("triton", torch.bfloat16), ("auto", torch.b
 def fused(kernel):
     if kernel == "auto" and not hardware.fuses_grouped_mm(torch.device("cuda")):
         pytest.skip("grouped_mm is not fused on this GPU")
-    torch.full((2**24,), math.nan, device="cuda")  # Freed at once, so unwritten memory is NaN.
+    # Freed at once, so that unwritten memory, in the pools for small and large blocks, is NaN.
+    sizes = [2**17] * 64 + [2**26]
+    [torch.full((size,), -1, dtype=torch.int16, device="cuda") for size in sizes]
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +46,8 @@ def test_kernels(fused, kernel, dtype):
             else (grouped_triton, dtype, "cuda", 77, 131)
         )
     )
+    backend = grouped_torch if kernel == "auto" else grouped_triton
+    check_backend(backend, dtype, "cuda", 512, 2048, [700, 0, 129, 1500])
     check_layer(dtype, "cuda", kernel=kernel)
 
 
@@ -97,8 +100,8 @@ def test_no_sync_in_a_fused_layer_and_one_in_a_decoding_step(fused, kernel, dtyp
 )
 def test_commands(data, tmp_path, on_the_cpu, flags):
     assert train(data, tmp_path, f"{SHORT} {flags}").series() == pytest.approx(on_the_cpu, rel=0.03)
-    if flags.startswith("--fp16"):
-        assert len(generate(data, tmp_path / "checkpoint_last.pt", "--fp16").translations) == 40
+    if (precision := flags.split()[0]) in ("--fp16", "--bf16"):
+        assert len(generate(data, tmp_path / "checkpoint_last.pt", precision).translations) == 40
 
 
 @pytest.mark.parametrize(

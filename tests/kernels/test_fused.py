@@ -103,7 +103,7 @@ class OneDevice(TorchDispatchMode):
         "--moe-router cosine --moe-balance-loss load_importance --moe-z-loss-wt 0.1",
         "--moe-router hash --moe-capacity-factor 1 --moe-shared-experts 1",
         "--moe-router balanced --moe-eom 0.1 --moe-cmr --cmr-gate-loss-wt 1",
-        "--moe-router expert_choice --decoder-moe-freq 0 --report-accuracy",
+        "--moe-router sigmoid --report-accuracy",
         "--moe-route-by sentence --moe-bias-update-rate 0.1 --moe-balance-scope update",
     ],
 )

@@ -58,3 +58,16 @@ def test_an_overflow_under_amp_does_not_reach_the_retry():
         trainer.train_step([batch()])
     assert all(parameter.isfinite().all() for parameter in built.model.parameters())
     assert all(state["exp_avg"].any() for state in trainer.optimizer.optimizer.state.values())
+
+
+def test_the_loss_scale_of_amp_does_not_change_an_update():
+    def after_update(scale):
+        flags = "--optimizer sgd --lr 0.1 --amp"
+        built = build(flags)
+        trainer = Trainer(config(flags), built.task, built.model, built.criterion)
+        trainer.optimizer._grad_scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+        with metrics.aggregate(new_root=True):
+            trainer.train_step([batch()])
+        return built.model.state_dict()
+
+    assert_close(after_update(128.0), after_update(1.0))
