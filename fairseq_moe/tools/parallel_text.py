@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from unicodedata import normalize
 
 from fairseq_moe.errors import InputError
 
@@ -15,7 +16,7 @@ def sentences(path: Path) -> Iterator[str]:
     try:
         with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
             for number, line in enumerate(file, 1):  # noqa: B007
-                yield " ".join(line.decode("utf-8-sig").split())
+                yield " ".join(normalize("NFC", line.decode("utf-8-sig")).split())
     except UnicodeDecodeError as error:
         raise InputError(
             f"line {number} of {path} is not UTF-8; save the file as UTF-8."

@@ -216,7 +216,7 @@ def test_bf16_runs_agree_however_the_update_is_split(data, tmp_path):
         flags = f"""--bf16 --label-smoothing 0.1 --max-update 300 --max-tokens 9999 --no-save
             --encoder-embed-dim 64 --decoder-embed-dim 64 --encoder-ffn-embed-dim 128 --clip-norm 1
             --encoder-normalize-before --decoder-normalize-before --validate-interval 99 --lr 0.01
-            --batch-size {64 // pieces} --update-freq {pieces // ranks} --warmup-updates 30
+            --batch-size {128 // pieces} --update-freq {pieces // ranks} --warmup-updates 30
             --moe-expert-parallel-size {ranks} --lr-scheduler polynomial_decay --total-num-update 300"""
         result = train_ranks(data, tmp_path, ranks, flags)[0]
         return mean(sorted(result.series()[-100:])[10:-10]), float(
@@ -224,5 +224,4 @@ def test_bf16_runs_agree_however_the_update_is_split(data, tmp_path):
         )
 
     four, two = losses(4, 2), losses(2, 1)
-    print(four, two)
     assert four == pytest.approx(two, rel=0.03)

@@ -1,5 +1,6 @@
 import gzip
 import re
+from unicodedata import normalize
 
 import pytest
 from fairseq.data import Dictionary
@@ -44,6 +45,7 @@ def clean(tmp_path_factory):
     "how",
     [
         {"save": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")},
+        {"save": lambda text: normalize("NFD", text).encode()},
         {"save": lambda text: gzip.compress(text.rstrip("\n").encode()), "suffix": ".gz"},
         {
             "save": lambda text: (
