@@ -1,6 +1,7 @@
-"""Lets fairseq 0.12.2 and hydra 1.0 be imported on Python 3.11 and later.
+"""Lets fairseq 0.12.2 and hydra 1.0 start on Python 3.11 and later.
 
-Both use dataclass instances as field defaults, which Python now refuses unless they are hashable.
+Both use dataclass instances as field defaults, which Python now refuses unless they are hashable,
+and hydra finds its plugins through an import API that Python 3.12 removed.
 The commands import fairseq before they read `--user-dir`, so setup.py installs this file as a
 top-level module that a .pth file runs in every Python process. It must import nothing until
 fairseq or hydra is asked for.
@@ -13,6 +14,25 @@ PACKAGES = ("fairseq", "hydra")
 TRIGGERS = (*PACKAGES, "omegaconf")
 
 
+class _PluginWalker:
+    """Stands in for `pkgutil`, and for the importers that it yields, inside hydra's plugin scan."""
+
+    @classmethod
+    def walk_packages(cls, **options: object) -> list[tuple[type, str, bool]]:
+        import pkgutil
+
+        return [(cls, name, is_package) for _, name, is_package in pkgutil.walk_packages(**options)]  # type: ignore[arg-type]
+
+    @classmethod
+    def find_module(cls, name: str) -> type:
+        return cls
+
+    @staticmethod
+    def load_module(name: str) -> object:
+        __import__(name)
+        return sys.modules[name]
+
+
 def _make_their_dataclasses_hashable() -> None:
     import dataclasses
 
@@ -22,6 +42,8 @@ def _make_their_dataclasses_hashable() -> None:
         result = process_class(cls, *args, **kwargs)
         if result.__module__.partition(".")[0] in PACKAGES and result.__hash__ is None:
             result.__hash__ = object.__hash__
+        if cls.__module__ == "hydra.core.plugins":  # The first moment at which we see that module.
+            sys.modules[cls.__module__].pkgutil = _PluginWalker  # type: ignore[attr-defined]
         return result
 
     dataclasses._process_class = process_and_repair  # type: ignore[attr-defined]

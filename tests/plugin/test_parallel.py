@@ -210,18 +210,18 @@ def test_launchers(data, tmp_path, one_rank, launcher):
 
 
 @pytest.mark.slow
-def test_bf16_runs_agree_however_the_update_is_split(data, tmp_path):
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_bf16_runs_agree_however_the_update_is_split(data, tmp_path, seed):
     def losses(pieces, ranks):
-        # Wide enough to converge: in the steep part of the curve, two runs differ by chance.
-        flags = f"""--bf16 --label-smoothing 0.1 --max-update 300 --max-tokens 9999 --no-save
-            --encoder-embed-dim 64 --decoder-embed-dim 64 --encoder-ffn-embed-dim 128 --clip-norm 1
-            --encoder-normalize-before --decoder-normalize-before --validate-interval 99 --lr 0.01
-            --batch-size {128 // pieces} --update-freq {pieces // ranks} --warmup-updates 30
-            --moe-expert-parallel-size {ranks} --lr-scheduler polynomial_decay --total-num-update 300"""
+        # Grouped shuffling gives both layouts the same sentences in each update. The rate is low
+        # because at a high one this grammar is learnt in sudden steps, at updates set by chance.
+        flags = f"""--bf16 --label-smoothing 0.1 --lr 0.001 --seed {seed} --max-update 300 --no-save
+            --max-tokens 9999 --validate-interval 99 --grouped-shuffling
+            --required-batch-size-multiple 1 --batch-size {60 // pieces}
+            --update-freq {pieces // ranks} --moe-expert-parallel-size {ranks}"""
         result = train_ranks(data, tmp_path, ranks, flags)[0]
-        return mean(sorted(result.series()[-100:])[10:-10]), float(
-            result.logs("valid")[-1]["valid_loss"]
-        )
+        trimmed_mean = mean(sorted(result.series()[-100:])[10:-10])
+        return trimmed_mean, float(result.logs("valid")[-1]["valid_loss"])
 
     four, two = losses(4, 2), losses(2, 1)
     assert four == pytest.approx(two, rel=0.03)
