@@ -6,10 +6,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fairseq_moe.kernels.dropout import dropout
-from fairseq_moe.kernels.precision import HALF_DTYPES, no_autocast
+from fairseq_moe.kernels.precision import no_autocast, widened
 
 # Not cuDNN, which makes a plan for each new shape, and nearly every batch has one.
 GPU_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# On fewer keys than this, a CPU's softmax spends its time outside the vectorised loop.
+FEW_KEYS = 32
 
 
 def attend(
@@ -19,28 +21,31 @@ def attend(
 
     `visible` broadcasts to (B, H, Q, L) and says which keys each query may read.
     """
-    plain = (
-        query.dtype is torch.float32 and not dropout_rate and not torch.is_autocast_enabled("cpu")
-    )
     if not query.is_cpu:
         with sdpa_kernel(GPU_BACKENDS):
             return F.scaled_dot_product_attention(query, key, value, visible, dropout_rate)
-    if plain:
-        return F.scaled_dot_product_attention(query, key, value, visible, dropout_rate)
     dtype = query.dtype
-    if dtype in HALF_DTYPES:  # Sentence-sized products are faster in fp32, even with bf16 hardware.
-        query, key, value = query.float(), key.float(), value.float()
-    with no_autocast(query.device):
-        if dropout_rate:
+    if dropout_rate or query.requires_grad:
+        query, key, value = widened(query), widened(key), widened(value)
+        # torch's fused kernel has no dropout, and its backward pass suits only long fp32 inputs.
+        if dropout_rate or key.size(2) < FEW_KEYS or query.dtype == torch.bfloat16:
             weights = dropout(attention_weights(query, key, visible), dropout_rate)
-            return (weights.to(value.dtype) @ value).to(dtype)
-        return F.scaled_dot_product_attention(query, key, value, visible).to(dtype)
+            with no_autocast(query.device):
+                return (weights @ value).to(dtype)
+    if dtype is torch.float32 and not torch.is_autocast_enabled("cpu"):
+        return F.scaled_dot_product_attention(query, key, value, visible)
+    with no_autocast(query.device):
+        wide = query.float(), key.float(), value.float()
+        return F.scaled_dot_product_attention(*wide, visible).to(dtype)
 
 
 def attention_weights(query: Tensor, key: Tensor, visible: Tensor | None) -> Tensor:
-    """The fp32 probabilities (B, H, Q, L) that `attend` uses."""
-    with no_autocast(query.device):
-        scores = query.float() @ key.float().mT * query.size(-1) ** -0.5
+    """The probabilities (B, H, Q, L) that `attend` uses."""
+    penalty = query.new_zeros(())
     if visible is not None:
-        scores = scores.masked_fill(~visible, torch.finfo(scores.dtype).min)
-    return scores.softmax(-1)
+        penalty = penalty.where(visible, torch.finfo(query.dtype).min)
+    with no_autocast(query.device):
+        scores = torch.add(penalty, query @ key.mT, alpha=query.size(-1) ** -0.5)
+        if key.size(2) < FEW_KEYS:
+            return scores.movedim(-1, 0).softmax(0).movedim(0, -1).contiguous()
+        return scores.softmax(-1)

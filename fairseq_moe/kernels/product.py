@@ -15,22 +15,22 @@ def product(
     left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None
 ) -> Tensor:
     """(M, K) @ (K, N) + (N). One of M and K counts tokens: K if `left` is a transposed view."""
-    if not _suits_onednn(left, right):
-        if bias is None:
-            return torch.mm(left, right, out=out)
-        return torch.addmm(bias, left, right, out=out)
-
-    rows = len(left)
-    if left.numel() * right.size(1) < LARGE:
+    rows, onednn = len(left), _suits_onednn(left, right)
+    if onednn and left.numel() * right.size(1) < LARGE:
         if left.is_contiguous():
             left = _rounded_up(left)
         else:
             left, right = _rounded_up(left.T).T, _rounded_up(right)
-    if left.dtype == torch.float32:
-        result = torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")[:rows]
+    direct = out if len(left) == rows else None
+    if onednn and left.dtype == torch.float32:
+        result = torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
+    elif bias is None:
+        result = torch.mm(left, right, out=direct)
     else:
-        result = F.linear(left, right.T, bias)[:rows]
-    return result if out is None else out.copy_(result)
+        result = torch.addmm(bias, left, right, out=direct)
+    if len(result) > rows:
+        result = result[:rows]
+    return result if out is None or result is out else out.copy_(result)
 
 
 def new_product_sum(like: Tensor) -> Tensor:

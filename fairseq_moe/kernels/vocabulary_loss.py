@@ -62,9 +62,15 @@ class _ChunkedLoss(torch.autograd.Function):
             grad_weight = new_product_sum(weight).sub_(floor * feature_sum)
 
         rows = chunk_rows(weight)
+        # New buffers for each chunk would wander through the heap, and out of the cache.
+        half = features.dtype != torch.float32
+        if half:
+            half_buffer = features.new_empty(min(rows, len(features)), len(weight))
+            buffer = torch.empty_like(half_buffer, dtype=torch.float32)
         for start in range(0, len(features), rows):
             x, words = features[start : start + rows], target[start : start + rows, None]
-            logits = product(x, weight.T).float()
+            rounded = product(x, weight.T, out=half_buffer[: len(x)] if half else None)
+            logits = buffer[: len(x)].copy_(rounded) if half else rounded
             if count_correct:
                 correct += (logits.argmax(1, keepdim=True) == words).sum()
             chosen, largest = logits.gather(1, words)[:, 0], logits.amax(1)
@@ -74,7 +80,7 @@ class _ChunkedLoss(torch.autograd.Function):
             normalisers += normaliser.sum()
             if with_gradient:
                 probabilities.scatter_add_(1, words, chosen.new_full(words.shape, -confidence))
-                grad_logits = probabilities.to(x.dtype)
+                grad_logits = rounded.copy_(probabilities)
                 grad_features[start : start + rows] = product(grad_logits, weight)
                 add_product(grad_weight, grad_logits.T, x)
 

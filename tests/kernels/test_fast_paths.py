@@ -111,13 +111,13 @@ def test_dropout_drops_independent_elements_at_its_rate(dtype, rate):
 
 
 @dtypes
-@pytest.mark.parametrize(
-    "rate", [0, 1e-9]
-)  # The second takes the path for dropout, and drops none.
-def test_attention(dtype, rate):
-    inputs, exact = leaves(dtype, (3, 2, 5, 8), (3, 2, 7, 8), (3, 2, 7, 8))
-    visible = (torch.rand(3, 1, 5, 7) < 0.6).index_fill(3, torch.tensor(0), True)
+@pytest.mark.parametrize("keys", [7, 40])
+@pytest.mark.parametrize("rate", [0, 1e-9])  # The second takes dropout's path, and drops nothing.
+def test_attention(processor, dtype, keys, rate):
+    inputs, exact = leaves(dtype, (3, 2, 5, 8), (3, 2, keys, 8), (3, 2, keys, 8))
+    visible = (torch.rand(3, 1, 5, keys) < 0.6).index_fill(3, torch.tensor(0), True)
     scores = (exact[0] @ exact[1].mT / math.sqrt(8)).masked_fill(~visible, -math.inf)
-    assert_same_function(
-        attend(*inputs, visible, rate), inputs, scores.softmax(-1) @ exact[2], exact
-    )
+    expected = scores.softmax(-1) @ exact[2]
+    actual = attend(*inputs, visible, rate)
+    assert_same_function(actual, inputs, expected, exact)
+    assert_close(attend(*(x.detach() for x in inputs), visible, rate), actual, atol=0.02, rtol=0.02)

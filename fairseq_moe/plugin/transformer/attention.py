@@ -45,4 +45,5 @@ class Attention(nn.Module):
         self, x: Tensor, layout: Layout, memory: KeysValues, visible: Tensor | None
     ) -> Tensor:
         """The probabilities (B, H, Q, L) behind `forward`, for alignments."""
-        return attention_weights(self._by_head(self.q_proj(x), layout), memory[0], visible)
+        query = self._by_head(self.q_proj(x), layout)
+        return attention_weights(query.float(), memory[0].float(), visible)
