@@ -1,6 +1,6 @@
-"""Lets fairseq 0.12.2 and hydra 1.0 start on Python 3.11 and later.
+"""Lets fairseq 0.12.2 and hydra 1.0 start on today's Python.
 
-Both use dataclass instances as field defaults, which Python now refuses unless they are hashable,
+Both use dataclass instances as field defaults, which Python 3.11 refuses unless they are hashable,
 and hydra finds its plugins through an import API that Python 3.12 removed.
 The commands import fairseq before they read `--user-dir`, so setup.py installs this file as a
 top-level module that a .pth file runs in every Python process. It must import nothing until
@@ -33,8 +33,9 @@ class _PluginWalker:
         return sys.modules[name]
 
 
-def _make_their_dataclasses_hashable() -> None:
+def _repair_as_they_load() -> None:
     import dataclasses
+    import os
 
     process_class = dataclasses._process_class  # type: ignore[attr-defined]
 
@@ -44,6 +45,8 @@ def _make_their_dataclasses_hashable() -> None:
             result.__hash__ = object.__hash__
         if cls.__module__ == "hydra.core.plugins":  # The first moment at which we see that module.
             sys.modules[cls.__module__].pkgutil = _PluginWalker  # type: ignore[attr-defined]
+            # On Python 3.10 and later, hydra hides an error by failing to shorten its traceback.
+            os.environ.setdefault("HYDRA_FULL_ERROR", "1")
         return result
 
     dataclasses._process_class = process_and_repair  # type: ignore[attr-defined]
@@ -58,9 +61,9 @@ class _ImportWatcher:
     def find_spec(cls, name: str, path: object = None, target: object = None) -> None:
         if name in TRIGGERS and not cls.repaired:
             cls.repaired = True
-            _make_their_dataclasses_hashable()
+            _repair_as_they_load()
 
 
 def install() -> None:
-    if sys.version_info >= (3, 11) and _ImportWatcher not in sys.meta_path:
+    if _ImportWatcher not in sys.meta_path:
         sys.meta_path.insert(0, _ImportWatcher)

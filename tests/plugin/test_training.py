@@ -10,7 +10,7 @@ from fairseq import metrics
 from fairseq.trainer import Trainer
 from torch.testing import assert_close
 
-from tests.commands import MOE, ROOT, STOCK, USER_DIR, generate, hydra_train, train
+from tests.commands import MOE, STOCK, USER_DIR, generate, hydra_train, train
 from tests.models import batch, build, config
 
 KEYS = {"moe_gate_loss", "moe_z_loss", "moe_max_load", "moe_unused", "moe_dropped", "moe_entropy"}
@@ -127,9 +127,7 @@ def test_a_diverged_run_says_so(data, tmp_path):
     assert result.output.endswith("gradients are Nan/Inf\n")
 
 
-@pytest.mark.parametrize(
-    "name", sorted({path.stem for path in (ROOT / "configs").glob("*.yaml")} - {"multilingual"})
-)
+@pytest.mark.parametrize("name", ["tiny", "iwslt", "base_fp16"])
 def test_each_recipe_trains(data, tmp_path, name):
     result = hydra_train(data, tmp_path, name, "checkpoint.no_save=true common.fp16_init_scale=1")
     assert len(result.series("moe_gate_loss")) == 2
@@ -155,6 +153,7 @@ def test_a_recipe_checkpoint_holds_its_settings_and_takes_overrides(data, tmp_pa
     [
         ("+model.moe_expert_cuont=4", "the nearest is moe_expert_count"),
         ("model.moe_top_k=two", "--moe-top-k cannot be 'two'"),
+        ("common.user_dir=/no/such/folder", "FileNotFoundError: /no/such/folder"),
         ("model.moe_top_k=9", "--moe-top-k 9 is more than"),
     ],
 )

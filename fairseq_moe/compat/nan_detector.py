@@ -1,14 +1,10 @@
-"""Two error reporters that crash, and so hide the error."""
+"""Keeps fairseq's NaN detector from crashing, and so hiding the error that it reports."""
 
-import os
 from typing import Any
 
 from fairseq.nan_detector import NanDetector
 
 from fairseq_moe.compat.patching import Function, around
-
-# On Python 3.10 and later, hydra 1.0 fails while it shortens a traceback.
-os.environ.setdefault("HYDRA_FULL_ERROR", "1")
 
 
 @around(NanDetector, "__init__")
