@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: gpu-check gpu-wheels benchmark install demo test test-slow lint
+.PHONY: gpu-check gpu-wheels benchmark quality install demo test test-slow lint
 
 install: $(INSTALLED)
 
@@ -26,6 +26,11 @@ test-slow: $(INSTALLED)
 benchmark: $(INSTALLED)
 	$(PIP) install --quiet --constraint constraints.txt --editable ".[benchmark]"
 	$(BIN)/python -m benchmarks
+
+# Downloads Multi30k, unless OPTIONS has `--corpus FOLDER`.
+quality: $(INSTALLED)
+	$(BIN)/python -m benchmarks.quality multi30k_en_de $(OPTIONS)
+	$(BIN)/python -m benchmarks.quality multi30k_multilingual $(OPTIONS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

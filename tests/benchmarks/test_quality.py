@@ -1,0 +1,107 @@
+"""The command behind docs/quality.md, on a small corpus from a local server."""
+
+import gzip
+import re
+import sys
+from dataclasses import replace
+from functools import partial
+from hashlib import sha256
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
+import pytest
+from fairseq.checkpoint_utils import load_model_ensemble
+
+from benchmarks import quality
+from benchmarks.multi30k import Corpus
+from fairseq_moe.checkpoints.file import Checkpoint
+from fairseq_moe.cli.grammar import corpus as sentences
+from fairseq_moe.errors import InputError
+from tests.commands import hydra_train
+
+SMALL = """+model.encoder_layers=2 +model.decoder_layers=2 +model.encoder_embed_dim=32
+    dataset.max_tokens=400 lr_scheduler.warmup_updates=10 common.log_interval=20"""
+
+
+@pytest.fixture
+def corpus(tmp_path, monkeypatch):
+    """Its files are in tmp_path / "published", and served from there."""
+    folder = tmp_path / "published"
+    folder.mkdir()
+    for split, pairs in sentences({"train": 1000, "valid": 10, "test": 30}).items():
+        english, german = ("".join(f"{side}\n" for side in sides) for sides in _sides(pairs))
+        (folder / f"{split}.en").write_text(english)
+        (folder / f"{split}.de").write_text(german)
+        (folder / f"{split}.fr.gz").write_bytes(gzip.compress(german.upper().encode()))
+        (folder / f"{split}.cs.gz").write_bytes(gzip.compress(german.title().encode()))
+    checksums = {path.name: sha256(path.read_bytes()).hexdigest() for path in folder.iterdir()}
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = partial(SimpleHTTPRequestHandler, directory=folder)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        Thread(target=server.serve_forever, args=(0.01,)).start()
+        prefixes = {split: split for split in ("train", "valid", "test")}
+        yield Corpus(f"http://127.0.0.1:{server.server_port}", prefixes, checksums)
+        server.shutdown()
+
+
+def _sides(pairs):
+    return [pair.english for pair in pairs], [pair.german for pair in pairs]
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_download_is_checked_and_a_damaged_copy_replaced(corpus, tmp_path):
+    corpus.fetch(tmp_path / "copy", None)
+    (tmp_path / "copy/test.de").write_text("damaged")
+    corpus.fetch(tmp_path / "copy", None)
+    assert contents(tmp_path / "copy") == contents(tmp_path / "published")
+
+
+@pytest.mark.parametrize("local", [False, True])
+@pytest.mark.parametrize("damage", [lambda path: path.write_text("other"), lambda p: p.unlink()])
+def test_a_changed_or_missing_file_is_refused_by_name(corpus, tmp_path, local, damage):
+    damage(tmp_path / "published/test.de")
+    with pytest.raises(InputError, match=r"test\.de"):
+        corpus.fetch(tmp_path / "copy", tmp_path / "published" if local else None)
+    assert set(contents(tmp_path / "copy")) <= set(corpus.checksums) - {"test.de"}
+
+
+def test_a_folder_may_name_its_files_differently(corpus, tmp_path):
+    published = contents(tmp_path / "published")
+    (tmp_path / "published/test.de").rename(tmp_path / "published/2016.de")
+    replace(corpus, url="").fetch(tmp_path / "copy", tmp_path)
+    assert contents(tmp_path / "copy") == published
+
+
+@pytest.mark.parametrize("name", quality.RECIPES)
+def test_each_recipe_trains_and_its_parameters_are_counted(name, request, tmp_path):
+    multilingual = len(quality.RECIPES[name].targets) > 1
+    data = request.getfixturevalue("multilingual_data" if multilingual else "data")
+    hydra_train(data, tmp_path, name, f"{SMALL} optimization.max_update=11")
+    path = tmp_path / "checkpoint_last.pt"
+    (model,), _ = load_model_ensemble([str(path)])
+    total = sum(weight.numel() for weight in model.parameters())
+    idle_experts = len(model.moe_layer_names) * (model.plan.moe.expert_count - model.plan.moe.top_k)
+    idle = idle_experts * (2 * 32 * 256 + 32 + 256)
+    assert quality.count_parameters(Checkpoint.read(path)) == (total, total - idle)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", quality.RECIPES)
+def test_the_command_from_download_to_scores(name, corpus, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(quality.RECIPES, name, replace(quality.RECIPES[name], corpus=corpus))
+    arguments = ["quality", name, "--work-dir", str(tmp_path / "my runs"), *SMALL.split()]
+
+    def scores(updates):
+        monkeypatch.setattr(sys, "argv", [*arguments, f"optimization.max_update={updates}"])
+        quality.main()
+        return re.findall(r"\| en-(\w+) \| ([\d.]+) \| ([\d.]+)", capsys.readouterr().out)
+
+    first = scores(300)
+    assert [row[0] for row in first] == list(quality.RECIPES[name].targets)
+    assert all(float(score) > 0 for row in first for score in row[1:])
+    assert scores(300) == first
+    with pytest.raises(SystemExit, match="other settings"):
+        scores(400)
