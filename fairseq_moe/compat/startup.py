@@ -1,7 +1,9 @@
 """Lets fairseq 0.12.2 and hydra 1.0 start on today's Python.
 
 Both use dataclass instances as field defaults, which Python 3.11 refuses unless they are hashable,
-and hydra finds its plugins through an import API that Python 3.12 removed.
+hydra finds its plugins through an import API that Python 3.12 removed, and its parser imports
+`typing.io`, which Python 3.13 removed.
+
 The commands import fairseq before they read `--user-dir`, so setup.py installs this file as a
 top-level module that a .pth file runs in every Python process. It must import nothing until
 fairseq or hydra is asked for.
@@ -36,6 +38,9 @@ class _PluginWalker:
 def _repair_as_they_load() -> None:
     import dataclasses
     import os
+    import typing
+
+    sys.modules.setdefault("typing.io", typing)
 
     process_class = dataclasses._process_class  # type: ignore[attr-defined]
 
