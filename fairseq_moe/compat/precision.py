@@ -11,6 +11,7 @@ from fairseq.optim import AMPOptimizer, FP16Optimizer
 from fairseq.trainer import Trainer
 
 from fairseq_moe.compat.patching import Function, around
+from fairseq_moe.errors import SettingError
 
 
 @around(options, "parse_args_and_arch")
@@ -33,6 +34,8 @@ def _complete_precision_settings(
         # The command line implies these; fairseq-hydra-train would silently stay in fp32.
         cfg.common.fp16 |= cfg.common.memory_efficient_fp16
         cfg.common.bf16 |= cfg.common.memory_efficient_bf16
+        if cfg.common.fp16 and cfg.common.bf16:  # It would train in fp16, with no loss scaling.
+            raise SettingError("--fp16 contradicts --bf16; drop one.")
     init(trainer, cfg, *args, **kwargs)
     if not trainer.cuda:
         # Flat master weights are looked up by CUDA device.

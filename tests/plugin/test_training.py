@@ -154,6 +154,7 @@ def test_a_recipe_checkpoint_holds_its_settings_and_takes_overrides(data, tmp_pa
         ("+model.moe_expert_cuont=4", "the nearest is moe_expert_count"),
         ("model.moe_top_k=two", "--moe-top-k cannot be 'two'"),
         ("common.user_dir=/no/such/folder", "FileNotFoundError: /no/such/folder"),
+        ("common.fp16=true common.bf16=true", "--fp16 contradicts --bf16"),
         ("model.moe_top_k=9", "--moe-top-k 9 is more than"),
     ],
 )
