@@ -5,6 +5,8 @@ from typing import Any
 
 from fairseq_moe.errors import SettingError, flag, require_at_least, require_choice
 
+SIDES = ("encoder", "decoder")
+
 
 def setting(default: Any, help: str, **notes: Any) -> Any:
     """The notes are `choices`, `minimum`, `below`, and `name` where that of its flag differs."""

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from fairseq_moe.checkpoints.file import Weights
 from fairseq_moe.errors import InputError
-
-SIDES = ("encoder", "decoder")
+from fairseq_moe.settings import SIDES
 
 
 def renamed(key: str, table: dict[str, str]) -> str:
@@ -46,7 +45,7 @@ class ExpertStacker:
                 raise InputError(f"no shard holds expert {min(missing)} of {key}.")
 
 
-def moe_frequency(weights: Weights, side: str) -> int:
+def _moe_frequency(weights: Weights, side: str) -> int:
     """Which layers are MoE, read from the keys."""
     layers = {int(key.split(".")[2]) for key in weights if key.startswith(f"{side}.layers.")}
     sparse = sorted(
@@ -59,4 +58,4 @@ def moe_frequency(weights: Weights, side: str) -> int:
 
 
 def frequency_settings(weights: Weights) -> dict[str, Any]:
-    return {f"{side}_moe_freq": moe_frequency(weights, side) for side in SIDES}
+    return {f"{side}_moe_freq": _moe_frequency(weights, side) for side in SIDES}

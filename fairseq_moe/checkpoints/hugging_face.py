@@ -11,8 +11,9 @@ from safetensors.torch import load_file, save_file
 from tqdm import tqdm
 
 from fairseq_moe.checkpoints.file import Weights, read_tensors
-from fairseq_moe.checkpoints.foreign import SIDES, ExpertStacker, moe_frequency, renamed
+from fairseq_moe.checkpoints.foreign import ExpertStacker, frequency_settings, renamed
 from fairseq_moe.errors import InputError, flag
+from fairseq_moe.settings import SIDES
 
 # Ours, then theirs.
 NAMES = {
@@ -133,7 +134,7 @@ def _shards(folder: Path) -> Iterator[Weights]:
 
 def write_folder(weights: Weights, settings: dict[str, Any], folder: Path) -> None:
     _require_expressible(weights, settings)
-    settings = settings | {f"{side}_moe_freq": moe_frequency(weights, side) for side in SIDES}
+    settings = settings | frequency_settings(weights)
     tied = torch.equal(weights[OUTPUT], weights[EMBEDDINGS[0]])
     tensors = {"model.shared.weight": weights[EMBEDDINGS[0]]}
     if not tied:
@@ -172,29 +173,29 @@ def write_folder(weights: Weights, settings: dict[str, Any], folder: Path) -> No
 
 
 def _require_expressible(weights: Weights, settings: dict[str, Any]) -> None:
-    width, hidden = settings["encoder_embed_dim"], settings.get("moe_expert_ffn_dim")
-    obstacles = {
-        **{
-            f"this value of {flag(name)}, {settings.get(name) or False}": (
-                settings.get(name) or False
-            )
-            != value
-            for name, value in FIXED.items()
-        },
-        f"--moe-router {settings['moe_router']}": settings["moe_router"]
-        not in ("softmax", "balanced"),
-        f"--activation-fn {settings['activation_fn']}": settings["activation_fn"]
-        not in ACTIVATIONS,
-        "a decoder of another width": {
-            settings["decoder_embed_dim"],
-            settings["decoder_output_dim"],
-        }
-        != {width},
-        "--moe-expert-ffn-dim": hidden
-        and {settings[f"{side}_ffn_embed_dim"] for side in SIDES} != {hidden},
-        "separate source and target embeddings": not torch.equal(
-            *(weights[key] for key in EMBEDDINGS)
-        ),
+    router, activation = settings["moe_router"], settings["activation_fn"]
+    widths = {
+        settings[f"{name}_dim"] for name in ("encoder_embed", "decoder_embed", "decoder_output")
     }
-    for obstacle in filter(obstacles.__getitem__, obstacles):
-        raise InputError(f"Hugging Face's NLLB-MoE cannot express {obstacle}.")
+    hidden, dense = (
+        settings.get("moe_expert_ffn_dim"),
+        {settings[f"{side}_ffn_embed_dim"] for side in SIDES},
+    )
+    given = {name: settings.get(name) or False for name in FIXED}
+    obstacles = [
+        *(
+            (given[name] != FIXED[name], f"this value of {flag(name)}, {given[name]}")
+            for name in FIXED
+        ),
+        (router not in ("softmax", "balanced"), f"--moe-router {router}"),
+        (activation not in ACTIVATIONS, f"--activation-fn {activation}"),
+        (len(widths) > 1, "a decoder of another width"),
+        (hidden and dense != {hidden}, "--moe-expert-ffn-dim"),
+        (
+            not torch.equal(*(weights[key] for key in EMBEDDINGS)),
+            "separate source and target embeddings",
+        ),
+    ]
+    for present, obstacle in obstacles:
+        if present:
+            raise InputError(f"Hugging Face's NLLB-MoE cannot express {obstacle}.")

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fairseq_moe.kernels import hardware
 from fairseq_moe.kernels.dropout import dropout
 from fairseq_moe.kernels.precision import no_autocast, widened
 
@@ -25,18 +26,20 @@ def attend(
         with sdpa_kernel(GPU_BACKENDS):
             return F.scaled_dot_product_attention(query, key, value, visible, dropout_rate)
     dtype = query.dtype
-    if dropout_rate or query.requires_grad:
-        query, key, value = widened(query), widened(key), widened(value)
-        # torch's fused kernel has no dropout, and its backward pass suits only long fp32 inputs.
-        if dropout_rate or key.size(2) < FEW_KEYS or query.dtype == torch.bfloat16:
-            weights = dropout(attention_weights(query, key, visible), dropout_rate)
-            with no_autocast(query.device):
-                return (weights @ value).to(dtype)
+    if dropout_rate or (query.requires_grad and _products_train_faster(key)):
+        weights = dropout(attention_weights(widened(query), widened(key), visible), dropout_rate)
+        with no_autocast(query.device):
+            return (weights @ widened(value)).to(dtype)
     if dtype is torch.float32 and not torch.is_autocast_enabled("cpu"):
         return F.scaled_dot_product_attention(query, key, value, visible)
-    with no_autocast(query.device):
+    with no_autocast(query.device):  # The fused kernel is faster in fp32, even with bf16 hardware.
         wide = query.float(), key.float(), value.float()
         return F.scaled_dot_product_attention(*wide, visible).to(dtype)
+
+
+def _products_train_faster(key: Tensor) -> bool:
+    """On a CPU, the backward pass of torch's fused kernel suits only long fp32 inputs."""
+    return key.size(2) < FEW_KEYS or (key.dtype == torch.bfloat16 and hardware.NATIVE_BF16)
 
 
 def attention_weights(query: Tensor, key: Tensor, visible: Tensor | None) -> Tensor:

@@ -6,9 +6,7 @@ from typing import Any, get_args
 
 from fairseq_moe.errors import SettingError, flag
 from fairseq_moe.moe.config import ROUTERS, MoEConfig
-from fairseq_moe.settings import check_limits, setting, setting_name
-
-SIDES = ("encoder", "decoder")
+from fairseq_moe.settings import SIDES, check_limits, setting, setting_name
 
 
 @dataclass(frozen=True)

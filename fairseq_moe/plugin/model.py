@@ -101,3 +101,12 @@ class MoETransformerModel(TransformerModelBase):
 
     def upgrade_state_dict_named(self, state_dict: dict[str, Tensor], name: str) -> None:
         adapt_state(self, state_dict)
+
+
+def is_ours(model: Any) -> bool:
+    """Unlike `isinstance`, it sees through fairseq's distributed wrappers."""
+    return hasattr(model, "moe_layer_names")
+
+
+def has_experts(model: Any) -> bool:
+    return is_ours(model) and bool(model.moe_layer_names)

@@ -13,8 +13,9 @@ from omegaconf import OmegaConf, open_dict
 
 from fairseq_moe.compat.patching import Function, around
 from fairseq_moe.errors import SettingError, flag
-from fairseq_moe.plugin.flags import FLAGS, SIDES, ExpertPlan, layer_origins, origins_key
+from fairseq_moe.plugin.flags import FLAGS, ExpertPlan, layer_origins, origins_key
 from fairseq_moe.plugin.fork_flags import FORK_FLAGS, check_fork_flags
+from fairseq_moe.settings import SIDES
 
 # Stock transformer flags that this model does not implement.
 UNSUPPORTED = (

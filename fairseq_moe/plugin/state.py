@@ -8,7 +8,7 @@ from fairseq.checkpoint_utils import prune_state_dict
 from torch import Tensor
 
 from fairseq_moe.errors import SettingError
-from fairseq_moe.plugin.flags import SIDES
+from fairseq_moe.settings import SIDES
 
 # fairseq 0.12.2 saves a second, unused copy of these weights in each encoder layer.
 STOCK_DUPLICATE = re.compile(r"encoder\.layers\.\d+\.(in_proj|out_proj|fc1|fc2)_(weight|bias)")

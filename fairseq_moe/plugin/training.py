@@ -10,6 +10,7 @@ from fairseq_moe.kernels.memory import keep_freed_memory
 from fairseq_moe.plugin import adam
 from fairseq_moe.plugin.criterion import NAME, MoECriterion, MoECriterionConfig
 from fairseq_moe.plugin.freezing import refuse_decoding_precision
+from fairseq_moe.plugin.model import has_experts, is_ours
 from fairseq_moe.plugin.parallel.gradients import check_sharding, groups_of
 from fairseq_moe.plugin.statistics import FIRST_LOAD, LOAD
 
@@ -26,16 +27,16 @@ def _check_before_training(
     **kwargs: Any,
 ) -> None:
     """The trainer is the first to see model and criterion together, with or without hydra."""
-    if getattr(model, "moe_layer_names", None):
+    if has_experts(model):
         _check_criterion(model, criterion)
-    elif isinstance(criterion, MoECriterion) and not hasattr(model, "moe_layer_names"):
+    elif isinstance(criterion, MoECriterion) and not is_ours(model):
         raise SettingError(f"this --arch has no experts for {NAME}; use --arch moe_transformer.")
-    if hasattr(model, "moe_layer_names"):
+    if is_ours(model):
         refuse_decoding_precision(model)
     if groups_of(model):
         check_sharding(cfg)
     init(trainer, cfg, task, model, criterion, *args, **kwargs)
-    if hasattr(model, "moe_layer_names"):
+    if is_ours(model):
         # One flat vector of optimiser state could not be resumed on another layout.
         trainer.cfg.common.fp16_no_flatten_grads = True
 
@@ -48,7 +49,7 @@ def _speed_up_updates(build: Function, trainer: Any) -> None:
             "this --optimizer mixes the experts' statistics, which --moe-expert-parallel-size "
             "keeps apart; use an element-wise one, such as adam."
         )
-    if hasattr(trainer.get_model(), "moe_layer_names"):
+    if is_ours(trainer.get_model()):
         adam.fuse(trainer.optimizer)
         if not trainer.cuda:
             keep_freed_memory()
@@ -64,11 +65,7 @@ def _update_balance_state(
 ) -> Any:
     """Only a successful update comes here with a norm, and its logs are summed over the ranks."""
     model = trainer.get_model()
-    if (
-        grad_norm is not None
-        and getattr(model, "moe_layer_names", None)
-        and model.plan.moe.keeps_balance_state
-    ):
+    if grad_norm is not None and has_experts(model) and model.plan.moe.keeps_balance_state:
         loads: list[Any] = [sum(log[key] for log in logs) for key in (LOAD, FIRST_LOAD)]
         for layer, load, first_load in zip(model.moe_layers(), *loads, strict=True):
             layer.router.balance.update(load, first_load)

@@ -12,6 +12,7 @@ from torch import Tensor
 from fairseq_moe.compat.patching import Function, around
 from fairseq_moe.errors import SettingError
 from fairseq_moe.kernels.norm import total_norm
+from fairseq_moe.plugin.model import is_ours
 
 
 def groups_of(model: Any) -> Any:
@@ -30,18 +31,19 @@ def check_sharding(cfg: Any) -> None:
         "--zero-sharding os": cfg.distributed_training.zero_sharding != "none",
         "--use-bmuf": cfg.optimization.use_bmuf,
     }
-    for name in filter(others.__getitem__, others):
-        raise SettingError(
-            f"{name} needs the same weights on every rank, which "
-            "--moe-expert-parallel-size rules out; drop one."
-        )
+    for name, used in others.items():
+        if used:
+            raise SettingError(
+                f"{name} needs the same weights on every rank, which "
+                "--moe-expert-parallel-size rules out; drop one."
+            )
 
 
 @around(models, "DistributedFairseqModel")
 def _wrap_all_but_the_shards(
     wrap: Function, args: Any, model: Any, *others: Any, **kwargs: Any
 ) -> Any:
-    if not hasattr(model, "moe_layer_names"):
+    if not is_ours(model):
         return wrap(args, model, *others, **kwargs)
     if model.encoder.layerdrop or model.decoder.layerdrop:
         args.find_unused_parameters = True

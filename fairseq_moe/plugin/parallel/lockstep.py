@@ -8,6 +8,7 @@ from fairseq.sequence_generator import SequenceGenerator
 from fairseq.trainer import Trainer
 
 from fairseq_moe.compat.patching import Function, around
+from fairseq_moe.plugin.model import is_ours
 from fairseq_moe.plugin.parallel.gradients import groups_of
 
 
@@ -15,9 +16,7 @@ def _end_the_job_when_memory_runs_out(
     step: Function, trainer: Any, batches: Any, raise_oom: bool = False
 ) -> Any:
     """fairseq would skip or repeat the batch on that rank alone."""
-    together = trainer.data_parallel_world_size > 1 and hasattr(
-        trainer.get_model(), "moe_layer_names"
-    )
+    together = trainer.data_parallel_world_size > 1 and is_ours(trainer.get_model())
     return step(trainer, batches, raise_oom or together)
 
 
