@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from benchmarks import decoding, layer, methods, parallel, tools, training
+from benchmarks import decoding, interfaces, layer, methods, parallel, tools, training
 from benchmarks.plot import plot_speeds
 
 PARTS = (
@@ -15,6 +15,7 @@ PARTS = (
     "trained",
     "methods",
     "parallel",
+    "interfaces",
     "tools",
 )
 
@@ -56,6 +57,8 @@ def main() -> None:
         methods.run(args.data)
     if "parallel" in args.only:
         parallel.run()
+    if "interfaces" in args.only:
+        interfaces.run()
     if "tools" in args.only:
         tools.run()
 

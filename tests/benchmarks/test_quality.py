@@ -2,6 +2,7 @@
 
 import gzip
 import re
+import shutil
 import sys
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
 import pytest
-from fairseq.checkpoint_utils import load_model_ensemble
+import torch
 
 from benchmarks import quality
 from benchmarks.multi30k import Corpus
@@ -81,11 +82,13 @@ def test_each_recipe_trains_and_its_parameters_are_counted(name, request, tmp_pa
     data = request.getfixturevalue("multilingual_data" if multilingual else "data")
     hydra_train(data, tmp_path, name, f"{SMALL} optimization.max_update=11")
     path = tmp_path / "checkpoint_last.pt"
-    (model,), _ = load_model_ensemble([str(path)])
-    total = sum(weight.numel() for weight in model.parameters())
-    idle_experts = len(model.moe_layer_names) * (model.plan.moe.expert_count - model.plan.moe.top_k)
+    checkpoint = Checkpoint.read(path)
+    learnt = [w for key, w in checkpoint.weights.items() if key.endswith((".weight", ".bias"))]
+    total = sum(map(len, map(torch.flatten, learnt)))
+    total -= 2 * checkpoint.weights["encoder.embed_tokens.weight"].numel()  # It is saved thrice.
+    idle_experts = len(checkpoint.moe_layers) * (checkpoint.settings()["moe_expert_count"] - 2)
     idle = idle_experts * (2 * 32 * 256 + 32 + 256)
-    assert quality.count_parameters(Checkpoint.read(path)) == (total, total - idle)
+    assert quality.count_parameters(path, data) == (total, total - idle)
 
 
 @pytest.mark.slow
@@ -94,14 +97,26 @@ def test_the_command_from_download_to_scores(name, corpus, tmp_path, monkeypatch
     monkeypatch.setitem(quality.RECIPES, name, replace(quality.RECIPES[name], corpus=corpus))
     arguments = ["quality", name, "--work-dir", str(tmp_path / "my runs"), *SMALL.split()]
 
-    def scores(updates):
-        monkeypatch.setattr(sys, "argv", [*arguments, f"optimization.max_update={updates}"])
+    def scores(*overrides):
+        monkeypatch.setattr(sys, "argv", [*arguments, *overrides])
         quality.main()
         return re.findall(r"\| en-(\w+) \| ([\d.]+) \| ([\d.]+)", capsys.readouterr().out)
 
-    first = scores(300)
+    with pytest.raises(SystemExit, match=r"moe\.log"):  # At once, though the twin could go on.
+        scores(
+            "+model.moe_router=expert_choice", "dataset.max_tokens=40000", "checkpoint.no_save=true"
+        )
+    overrides = "optimization.max_update=500", "+model.encoder_moe_freq=1", "model.dropout=0"
+    first = scores(*overrides)
     assert [row[0] for row in first] == list(quality.RECIPES[name].targets)
-    assert all(float(score) > 0 for row in first for score in row[1:])
-    assert scores(300) == first
+    assert all(float(score) > 10 for row in first for score in row[1:])  # Shuffled, about 1.
+    folder = tmp_path / "my runs" / name
+    assert not Checkpoint.read(folder / "dense.pt").moe_layers
+
+    # As if it had been killed after an epoch's checkpoint.
+    (folder / "moe.pt").unlink()
+    latest = max(folder.glob("moe/checkpoint[0-9]*.pt"), key=lambda path: path.stat().st_mtime)
+    shutil.copy(latest, folder / "moe/checkpoint_last.pt")
+    assert scores(*overrides) == first
     with pytest.raises(SystemExit, match="other settings"):
-        scores(400)
+        scores("optimization.max_update=400")
