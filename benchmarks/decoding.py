@@ -80,8 +80,8 @@ def _ctranslate2(models: Models, case: Case, precision: str, fixed_length: bool)
             folder, force=True
         )
         # Workers on separate batches would measure throughput where one sentence measures latency.
-        for workers in {1, cores if case.batch > 1 else 1}:
-            threads = {"inter_threads": workers, "intra_threads": cores // workers}
+        for workers, each in ((1, cores), (cores if case.batch > 1 else 1, 1)):
+            threads = {"inter_threads": workers, "intra_threads": each}
             translator = ctranslate2.Translator(folder, compute_type=precision, **threads)
             start = time.perf_counter()
             translator.translate_batch(

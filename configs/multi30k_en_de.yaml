@@ -25,6 +25,7 @@ model:
   moe_top_k: 2
   moe_eom: 0.2
   dropout: 0.25
+  attention_dropout: 0.1
   share_all_embeddings: true
   encoder_normalize_before: true
   decoder_normalize_before: true
@@ -41,11 +42,11 @@ optimizer:
 
 lr_scheduler:
   _name: polynomial_decay
-  warmup_updates: 600
+  warmup_updates: 1000
 
 optimization:
   lr: [0.005]
-  max_update: 5500
+  max_update: 12000
   clip_norm: 1.0
 
 checkpoint:
