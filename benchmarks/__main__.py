@@ -25,13 +25,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--cases", nargs="+", choices=training.CASES, help="of the training table")
     parser.add_argument("--plot", type=Path, help="draw the fp32 training cases in this file")
-    parser.add_argument(
-        "--trained",
-        nargs=3,
-        type=Path,
-        metavar=("DATA", "MOE", "DENSE"),
-        help="also decode with these checkpoints",
-    )
+    parser.add_argument("--trained", type=Path, help="also decode with this En-De quality run")
     parser.add_argument("--data", type=Path, help="also try each method on this data folder")
     args = parser.parse_args()
     if "training" in args.only:
@@ -52,7 +46,7 @@ def main() -> None:
     if "decoding" in args.only:
         decoding.run()
     if "trained" in args.only and args.trained:
-        decoding.run_trained(decoding.Models(*args.trained))
+        decoding.run_trained(args.trained)
     if "methods" in args.only and args.data:
         methods.run(args.data)
     if "parallel" in args.only:

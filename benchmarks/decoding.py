@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -136,8 +137,17 @@ def run() -> None:
             harness.print_row(str(case), *(f"{speed:.1f}" for speed in speeds), *ratios)
 
 
-def run_trained(models: Models) -> None:
-    """The English-German test set of a data folder, with beam 5 and 64 sentences a batch."""
+def run_trained(run: Path) -> None:
+    """The models that the English to German recipe left in `run`, on its test set."""
+    with TemporaryDirectory() as folder:
+        data = shutil.copytree(run / "data-bin", Path(folder, "data"))
+        # An update too small to change a weight turns the dense twin into a stock checkpoint.
+        stock = f"""{training.SYSTEMS["stock dense"]} --share-all-embeddings
+            --finetune-from-model {shlex.quote(str(run.resolve() / "dense.pt"))}"""
+        _compare_trained(Models(data, run / "moe.pt", random_model(data, "tiny", stock)))
+
+
+def _compare_trained(models: Models) -> None:
     harness.print_header("System", "Sentences/s", "vs stock dense", "Whole command, s", "BLEU")
     overrides = OVERRIDES | {
         "ours, bf16": {"moe_precision": "bf16"},

@@ -53,7 +53,8 @@ def fairseq(command: str, flags: str, log: Path | None = None) -> None:
     """Run a fairseq command in this process."""
     if log:
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 1)
-    sys.argv = [f"fairseq-{command}", *shlex.split(flags), "--user-dir", str(USER_DIR)]
+    user_dir = "common.user_dir" if command == "hydra_train" else "--user-dir"
+    sys.argv = [f"fairseq-{command}", *shlex.split(flags), f"{user_dir}={USER_DIR}"]
     import_module(f"fairseq_cli.{command}").cli_main()
     sys.stdout.flush()
 

@@ -1,5 +1,7 @@
 """Each of fairseq's interfaces from start to end, on a size that no kernel was tuned for."""
 
+import json
+import re
 import time
 from functools import partial
 from importlib import import_module
@@ -15,6 +17,26 @@ SENTENCES = (4, 192)
 KINDS = {"ours": training.OURS.format(12), "stock dense": training.SYSTEMS["stock dense"]}
 
 
+def _hydra_flags(data: Path, kind: str) -> str:
+    """The training run of `_interfaces`, as a recipe."""
+    flags = re.findall(r"--(\S+) (\S+)", f"{KINDS[kind]} {harness.size_flags(SIZE)}")
+    model = {name.replace("-", "_"): int(word) if word.isdigit() else word for name, word in flags}
+    criterion, architecture = model.pop("criterion"), model.pop("arch")
+    recipe = {
+        "task": {"_name": "translation", "data": str(data)},
+        # Under hydra, the stock model cannot be saved without `base_layers`.
+        "model": {"_name": architecture, "base_layers": 0, **model},
+        "criterion": {"_name": criterion},
+        "optimizer": {"_name": "adam"},
+        "lr_scheduler": {"_name": "fixed"},
+    }
+    (data / f"{architecture}.yaml").write_text(f"# @package _group_\n{json.dumps(recipe)}")
+    return f"""--config-dir {data} --config-name {architecture} hydra.run.dir={data}/run
+        dataset.train_subset=test dataset.batch_size={BATCH}
+        optimization.lr=[1e-5] optimization.max_epoch=2 checkpoint.restore_file=none
+        dataset.num_workers=0"""
+
+
 def _translate_in_the_hub(checkpoint: Path, data: Path) -> None:
     import_module("fairseq_moe.plugin")
     hub = TransformerModel.from_pretrained(str(checkpoint.parent), checkpoint.name, str(data))
@@ -28,9 +50,10 @@ def _interfaces(data: Path, kind: str) -> dict[str, partial]:
     lengths = f"--min-len {LENGTH} --max-len-b {LENGTH}"
     commands = {
         "train": f"""{data} {KINDS[kind]} {harness.size_flags(SIZE)} --train-subset test
-            --valid-subset test --batch-size {BATCH} --optimizer adam --lr 1e-5 --max-epoch 2
+            --batch-size {BATCH} --optimizer adam --lr 1e-5 --max-epoch 2
             --save-dir {data}/run --restore-file none --num-workers 0""",
-        "validate": f"{loading} --task translation --valid-subset test",
+        "hydra_train": _hydra_flags(data, kind),
+        "validate": f"{loading} --task translation",
         "generate": f"{loading} {lengths}",
         "interactive": f"{loading} {lengths} --buffer-size {BATCH} --input {data}/input",
     }
@@ -53,7 +76,8 @@ def run() -> None:
         data = Path(folder)
         harness.write_corpus(data, WORDS, LENGTH, 100)
         for count in SENTENCES:
-            harness.write_corpus(data, WORDS, LENGTH, count, "test")
+            for split in ("valid", "test"):
+                harness.write_corpus(data, WORDS, LENGTH, count, split)
             lines = (" ".join(f"w{i * j % 997}" for j in range(LENGTH)) for i in range(count))
             (data / "input").write_text("\n".join(lines))
             ours, stock = (_interfaces(data, kind) for kind in KINDS)
@@ -62,4 +86,4 @@ def run() -> None:
                 cells.setdefault(name, []).append(" / ".join(f"{time:.2f}" for time in times))
     harness.print_header("Interface", *(f"{count} sentences" for count in SENTENCES))
     for name, row in cells.items():
-        harness.print_row(name, *row)
+        harness.print_row(name.replace("_", "-"), *row)

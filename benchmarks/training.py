@@ -40,7 +40,7 @@ CASES = {
     "odd": Case("odd", 12, 37, 5003, 2900, updates=3),
     "iwslt-64": Case("iwslt", 64, tokens=1024, updates=2),
     "base": Case("base", vocabulary=32000, tokens=1024, updates=2),
-    "bf16": Case(tokens=1024, precision="bf16", updates=2),
+    "bf16": Case(precision="bf16", updates=3),
     "fp16": Case(tokens=1024, precision="fp16", updates=2),
 }
 PEERS = ("deepspeed", "mixture-of-experts", "nllb-moe")
