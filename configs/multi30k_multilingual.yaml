@@ -50,7 +50,7 @@ lr_scheduler:
 
 optimization:
   lr: [0.005]
-  max_update: 5000
+  max_update: 4500
   clip_norm: 1.0
 
 checkpoint:
