@@ -36,6 +36,7 @@ class Models(NamedTuple):
     data: Path
     moe: Path
     dense: Path
+    subset: str = "test"
 
 
 CASES = [
@@ -72,7 +73,7 @@ def _ctranslate2(models: Models, case: Case, precision: str, fixed_length: bool)
 
     import_module("fairseq_moe.plugin")
     words = Dictionary.load(str(models.data / "dict.en.txt"))
-    dataset = load_indexed_dataset(str(models.data / "test.en-de.en"), words)
+    dataset = load_indexed_dataset(str(models.data / f"{models.subset}.en-de.en"), words)
     sources = [words.string(sentence).split() for sentence in dataset]
     lengths = {"min_decoding_length": case.length, "max_decoding_length": case.length}
     cores, speeds = torch.get_num_threads(), []
@@ -138,13 +139,13 @@ def run() -> None:
 
 
 def run_trained(run: Path) -> None:
-    """The models that the English to German recipe left in `run`, on its test set."""
+    """The models that the English to German recipe left in `run`, on its validation set."""
     with TemporaryDirectory() as folder:
         data = shutil.copytree(run / "data-bin", Path(folder, "data"))
         # An update too small to change a weight turns the dense twin into a stock checkpoint.
         stock = f"""{training.SYSTEMS["stock dense"]} --share-all-embeddings
             --finetune-from-model {shlex.quote(str(run.resolve() / "dense.pt"))}"""
-        _compare_trained(Models(data, run / "moe.pt", random_model(data, "tiny", stock)))
+        _compare_trained(Models(data, run / "moe.pt", random_model(data, "tiny", stock), "valid"))
 
 
 def _compare_trained(models: Models) -> None:
@@ -156,10 +157,10 @@ def _compare_trained(models: Models) -> None:
     systems = {"stock dense": str(models.dense)} | {
         name: f'{models.moe} --model-overrides "{override}"' for name, override in overrides.items()
     }
-    baseline = 0.0
+    common, baseline = f"{models.data} --gen-subset {models.subset} --batch-size 64", 0.0
     for name, flags in systems.items():
         start = time.perf_counter()
-        speed, bleu = generate(f"{models.data} --batch-size 64 --path {flags}", "", as_program=True)
+        speed, bleu = generate(f"{common} --path {flags}", "", as_program=True)
         seconds, baseline = time.perf_counter() - start, baseline or speed
         harness.print_row(
             name, f"{speed:.0f}", f"{speed / baseline:.2f}x", f"{seconds:.1f}", f"{bleu:.2f}"
