@@ -1,4 +1,4 @@
-"""Runs fairseq commands at once in one folder, each on its share of the cores."""
+"""Runs fairseq commands at once in one folder, each on half of the cores."""
 
 import fcntl
 import os
@@ -16,7 +16,8 @@ from fairseq_moe.errors import InputError
 
 def run_side_by_side(folder: Path, command: str, flags: dict[str, str]) -> None:
     """The command named NAME adds its output to NAME.log. The first to fail stops the others."""
-    threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // max(1, len(flags))))}
+    # Even alone: the thread count changes rounding, and a resumed run must repeat a whole one.
+    threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // 2))}
     program = [sys.executable, "-X", "utf8", "-m", f"fairseq_cli.{command}"]
     with ExitStack() as stack:
         # The commands inherit the lock, so it holds even if they outlive this process.
