@@ -27,7 +27,8 @@ def test_the_installed_command_trains_from_another_folder(data, tmp_path):
     assert output_of(BIN / "fairseq-moe", "path", "--configs") == str(ROOT / "configs")
 
 
-def test_both_user_dirs_and_an_import_register_the_plugin_once(tmp_path):
+def test_both_user_dirs_and_an_import_register_the_plugin_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")  # Else DeepSpeed, if installed, warns on stdout.
     code = f"""
 from argparse import Namespace
 from fairseq import models, utils
