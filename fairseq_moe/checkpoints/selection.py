@@ -3,46 +3,66 @@
 Load is a poor guide: an expert that only ends sentences takes few tokens, and cannot be spared.
 """
 
+from dataclasses import replace
+from functools import cache
+
 import torch
 from torch import Tensor
 
-from fairseq_moe.moe import MoELayer
+from fairseq_moe.moe import Hints, MoELayer, Router
 
 SAMPLED_TOKENS = 4096
 
 
 class TokenSample:
-    """A seeded, uniform sample of a layer's inputs, with the router's logits for them."""
+    """A seeded, uniform sample of a layer's inputs, with the router's logits for them.
+
+    It holds whole sentences, since under `expert_choice` their tokens compete.
+    """
 
     def __init__(self) -> None:
         self._random = torch.Generator().manual_seed(0)
         self._columns: list[Tensor] = []
 
-    def add(self, tokens: Tensor, logits: Tensor) -> None:
-        columns = [torch.rand(len(tokens), generator=self._random), tokens, logits]
+    def add(self, tokens: Tensor, logits: Tensor, sentences: Tensor) -> None:
+        """(T, D), (T, E), and each token's sentence (T), counted from 0."""
+        draws = torch.rand(int(sentences.max()) + 1, generator=self._random, dtype=torch.float64)
+        columns = [draws[sentences], tokens, logits]
         if self._columns:
             columns = [torch.cat(pair) for pair in zip(self._columns, columns, strict=True)]
-        kept = columns[0].argsort()[:SAMPLED_TOKENS]
+        ordered, order = columns[0].sort(stable=True)
+        kept = order[ordered <= ordered[:SAMPLED_TOKENS][-1]]
         self._columns = [column[kept] for column in columns]
 
     @torch.no_grad()
-    def best_experts(self, layer: MoELayer, keep: int) -> Tensor:
-        """Drops one at a time, as two experts may each be spare only while the other stays."""
-        _, tokens, logits = self._columns
-        count, top_k = layer.config.expert_count, layer.config.top_k
+    def best_experts(self, layer: MoELayer, keep: int, rescaled: bool = False) -> Tensor:
+        """Drops one at a time, as two experts may each be spare only while the other stays.
+
+        `rescaled` says that the pruned layer will be given back the whole layer's scores.
+        """
+        draws, tokens, logits = self._columns
+        hints = Hints(sentences=draws.unique_consecutive(return_inverse=True)[1])
+        count, whole_router = layer.config.expert_count, layer.router
         outputs = layer.experts(tokens.repeat(count, 1), [len(tokens)] * count).unflatten(
             0, (count, -1)
         )
-        scores, bias = layer.router.scores(logits), layer.router.balance.bias
-        preference = scores if bias is None else scores + bias
         rows = torch.arange(len(tokens))[:, None]
 
+        @cache
+        def router_among(size: int) -> Router:
+            config = replace(layer.config, expert_count=size)
+            return type(whole_router)(tokens.size(1), config).eval()
+
         def output(experts: list[int]) -> Tensor:
-            choices = torch.tensor(experts)[preference[:, experts].topk(top_k).indices]
-            weights = scores.gather(1, choices)
-            if top_k > 1:
-                weights = weights / weights.sum(1, keepdim=True)
-            return (outputs[choices, rows] * weights[..., None]).sum(1)
+            router = router_among(len(experts))
+            if whole_router.balance.bias is not None:
+                router.balance.bias = whole_router.balance.bias[experts]
+            scores = (
+                router.scores(logits)[:, experts] if rescaled else router.scores(logits[:, experts])
+            )
+            choices, _, weights = router.decide(scores, hints)
+            chosen = torch.tensor([*experts, 0])[choices]  # "No expert" has no weight.
+            return (outputs[chosen, rows] * weights[..., None]).sum(1)
 
         kept = list(range(count))
         whole = output(kept)

@@ -1,5 +1,7 @@
 """Two ways to carry tokens (T, D) to their experts and combine the results (T, D)."""
 
+import math
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -48,10 +50,22 @@ def einsum_dispatch(tokens: Tensor, routing: Routing, experts: Experts) -> Tenso
         filled = empty.scatter_add(-1, cells, values.to(tokens.dtype))
         return filled.unflatten(-1, (expert_count, slots))
 
-    inputs = einsum("bnd,bnec->ebcd", in_groups(tokens, 0), mask(taken))
+    # A mask's zeros would carry one row's NaN to its whole group, so such rows travel as zeros.
+    grouped, bad_tokens = _without_bad_rows(in_groups(tokens, 0))
+    inputs = einsum("bnd,bnec->ebcd", grouped, mask(taken))
     outputs = experts(inputs.flatten(0, 2), [len(cells) * slots] * expert_count).view(inputs.shape)
+    outputs, bad_slots = _without_bad_rows(outputs)
     combined = einsum("ebcd,bnec->bnd", outputs, mask(in_groups(routing.weights, 0)))
+    bad_choices = bad_slots.transpose(0, 1).flatten(1).gather(1, cells.flatten(1)).view_as(cells)
+    bad = (bad_tokens | bad_choices) & taken
+    combined = combined + combined.new_zeros(()).where(~bad.any(-1, keepdim=True), math.nan)
     return combined.flatten(0, 1)[:token_count]
+
+
+def _without_bad_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """(..., D) -> the same with zeros for each row that is not finite, and those rows (..., 1)."""
+    bad = ~rows.isfinite().all(-1, keepdim=True)
+    return rows.masked_fill(bad, 0), bad
 
 
 DISPATCHES = {"auto": sorted_dispatch, "sorted": sorted_dispatch, "einsum": einsum_dispatch}

@@ -3,18 +3,20 @@
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+import torch.distributed as dist
+from torch import Tensor
 
 from fairseq_moe.kernels.precision import autocast
 from fairseq_moe.moe.conditional import ConditionalMix
 from fairseq_moe.moe.config import ROUTERS, MoEConfig
+from fairseq_moe.moe.conversions import Unquantisable, refuse_tracing
 from fairseq_moe.moe.dispatch import DISPATCHES
 from fairseq_moe.moe.experts import Activation, Experts
 from fairseq_moe.moe.routing import Hints, Routing
 from fairseq_moe.moe.sharding import ShardedExperts, expert_groups
 
 
-class MoELayer(nn.Module):
+class MoELayer(Unquantisable):
     def __init__(
         self,
         model_dim: int,
@@ -49,6 +51,7 @@ class MoELayer(nn.Module):
 
         `padding_mask` (..., L) is true at padding, where the output is zero.
         """
+        refuse_tracing()
         real = None if padding_mask is None else ~padding_mask.bool()
         tokens = x.reshape(-1, x.size(-1)) if real is None else x[real]
         if hints is None and self.router.reads_whole_sentence:
@@ -58,6 +61,16 @@ class MoELayer(nn.Module):
         if real is not None:
             output = output.new_zeros(x.shape).index_put((real,), output)
         return output.view(x.shape), routing
+
+    def update_balance(self, *routings: Routing) -> None:
+        """Call after each optimiser step, on every rank, with the routings of its micro-batches.
+
+        It moves the balancing bias and the shares of scope `update`. fairseq's trainer needs no call.
+        """
+        loads = torch.stack([routing.loads() for routing in routings]).sum(0)
+        if dist.is_initialized():
+            dist.all_reduce(loads)
+        self.router.balance.update(*loads)
 
     def _forward_tokens(self, tokens: Tensor, hints: Hints | None) -> tuple[Tensor, Routing]:
         routing = self.router(tokens, hints)

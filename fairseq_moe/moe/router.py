@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import ClassVar, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fairseq_moe.kernels.precision import no_autocast
@@ -57,27 +58,28 @@ class Router(nn.Module):
 
     def forward(self, tokens: Tensor, hints: Hints | None = None) -> Routing:
         """(T, D) -> the decision for those tokens."""
-        config, hints, bias = self.config, hints or Hints(), self.balance.bias
+        config, hints = self.config, hints or Hints()
         with no_autocast(tokens.device):
             logits, noisy = self._clean_and_noisy_logits(tokens, hints)
             scores = self.scores(noisy)
-            choices = self.choose(
-                scores.detach() if bias is None else scores.detach() + bias, hints
-            )
-        weights = scores.gather(1, choices.clamp_max(config.expert_count - 1))
-        if self.reads_whole_sentence:
-            weights = weights * (choices < config.expert_count)
-        assignments, weights = self._drop_and_normalise(choices, weights)
+            choices, assignments, weights = self.decide(scores, hints)
 
         chance = None
         if config.balance_loss == "load_importance":
-            threshold = noisy.gather(1, choices[:, -1:])
+            threshold = F.pad(noisy, (0, 1), value=torch.inf).gather(1, choices).amin(1, True)
             chance = torch.special.ndtr((logits - threshold) / config.noise_deviation)
             scores = self.scores(logits)
         probabilities = scores / scores.sum(-1, keepdim=True).clamp_min(1e-20)
         return Routing(
             logits, probabilities, choices, assignments, weights, self.balance.share, chance
         )
+
+    def decide(self, scores: Tensor, hints: Hints) -> tuple[Tensor, Tensor, Tensor]:
+        """(T, E) -> the `choices`, `assignments` and `weights` of a `Routing`."""
+        bias = self.balance.bias
+        choices = self.choose(scores.detach() if bias is None else scores.detach() + bias, hints)
+        weights = F.pad(scores, (0, 1)).gather(1, choices)  # "No expert" scores 0.
+        return choices, *self._drop_and_normalise(choices, weights)
 
     def _clean_and_noisy_logits(self, tokens: Tensor, hints: Hints) -> tuple[Tensor, Tensor]:
         by_token = self.config.route_by == "token"

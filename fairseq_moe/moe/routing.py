@@ -52,6 +52,11 @@ class Routing:
     def expert_count(self) -> int:
         return self.logits.size(1)
 
+    def loads(self) -> Tensor:
+        """(2, E) How often each expert was chosen at all, and how often first."""
+        chosen = self.choices, self.choices[:, 0]
+        return torch.stack([count_by_expert(experts, self.expert_count) for experts in chosen])
+
 
 def count_by_expert(experts: Tensor, expert_count: int) -> Tensor:
     """How often each expert is named, as (E) int64. Dropped choices are not counted."""

@@ -6,7 +6,7 @@ import torch
 from fairseq import metrics
 from torch import Tensor
 
-from fairseq_moe.moe.routing import Routing, count_by_expert
+from fairseq_moe.moe.routing import Routing
 
 LOAD = "_moe_load"  # The underscore hides a meter from the log.
 FIRST_LOAD = "_moe_first_load"
@@ -24,8 +24,7 @@ def routing_statistics(
     entropy, cmr_gate = torch.zeros_like(gate_loss), torch.zeros_like(gate_loss)
     for name, routing in routings.items():
         row = model.moe_layer_names.index(name)
-        load[row] = count_by_expert(routing.choices, expert_count)
-        first_load[row] = count_by_expert(routing.choices[:, 0], expert_count)
+        load[row], first_load[row] = routing.loads()
         entropy += torch.special.entr(routing.probabilities).sum()
         dropped += (routing.assignments != routing.choices).sum()
         if routing.gate is not None:

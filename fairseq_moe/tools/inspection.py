@@ -56,6 +56,7 @@ class Record(NamedTuple):
     language: str
     vocabulary: list[str]
     ids: Tensor
+    sentences: Tensor
     tokens: Tensor
     routing: Routing
 
@@ -77,12 +78,14 @@ def records(checkpoint: Checkpoint, data: Path, subset: str, pair: str | None) -
                 in_encoder, layer = name.startswith("encoder"), layers[name]
                 words = (model.encoder if in_encoder else model.decoder).dictionary
                 ids = inputs["src_tokens" if in_encoder else "prev_output_tokens"]
+                real = ids != words.pad()
                 yield Record(
                     name,
                     layer,
                     language,
                     words.symbols,
-                    ids[ids != words.pad()],
+                    ids[real],
+                    real.nonzero()[:, 0],
                     seen[layer],
                     routing,
                 )

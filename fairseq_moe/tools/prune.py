@@ -40,12 +40,15 @@ def prune(
         samples: dict[str, TokenSample] = defaultdict(TokenSample)
         latest = {}
         for record in records(model, data, subset, lang_pair):
-            samples[record.name].add(record.tokens, record.routing.logits)
+            samples[record.name].add(record.tokens, record.routing.logits, record.sentences)
             latest[record.name] = record
+        fixed_route = (
+            args.moe_route_by == "language" and bool(lang_pair) and args.moe_router != "sigmoid"
+        )
         for name, record in tqdm(latest.items(), "layers", disable=None):
-            kept = samples[name].best_experts(record.layer, keep)
+            kept = samples[name].best_experts(record.layer, keep, fixed_route)
             keep_experts(model.weights, name, kept)
-            if args.moe_route_by == "language" and lang_pair and args.moe_router != "sigmoid":
+            if fixed_route:
                 mass = record.routing.probabilities[0, kept].sum().item()
                 undo_renormalisation(model.weights, name, mass, args.moe_top_k)
         model.settings()["moe_expert_count"] = keep

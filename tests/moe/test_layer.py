@@ -7,8 +7,9 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fairseq_moe import MoEConfig, MoELayer, balance_loss, z_loss
+from fairseq_moe.errors import SettingError
 from fairseq_moe.moe import dispatch as dispatch_module
-from tests.reference import gradients, reference_moe
+from tests.reference import gradients, reference_expert, reference_moe
 
 both_dispatches = pytest.mark.parametrize("dispatch", ["sorted", "einsum"])
 half_dtypes = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -216,3 +217,55 @@ def test_other_default_dtype_and_device(dispatch):
         torch.set_default_dtype(torch.float32)
     assert loss.dtype == torch.float32
     assert_close(output, layer(tokens)[0])
+
+
+@both_dispatches
+@pytest.mark.parametrize(
+    "settings", [{}, {"balance_loss": "load_importance"}, {"capacity_factor": 9}]
+)
+def test_a_choice_of_no_expert_has_no_weight(dispatch, settings):
+    layer, tokens = make(expert_count=4, dispatch=dispatch, **settings), torch.randn(9, 8)
+    layer.router.choose = lambda scores, hints: torch.tensor([[1, 4]] * 8 + [[4, 4]])
+    output, routing = layer(tokens)
+    assert routing.weights.tolist() == [[1, 0]] * 8 + [[0, 0]]
+    assert_close(
+        output[:8], torch.stack([reference_expert(layer.experts, 1, t) for t in tokens[:8]])
+    )
+    assert not output[8].any() and balance_loss(routing).isfinite()
+
+
+@both_dispatches
+@pytest.mark.parametrize("router", ["softmax", "sigmoid", "cosine", "balanced", "expert_choice"])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, 60_000])
+def test_a_nan_or_an_overflow_stays_in_its_sentence(dispatch, router, bad):
+    layer, x = make(dispatch=dispatch, router=router).half().eval(), torch.randn(3, 5, 8).half()
+    layer.experts.fc1.weight.data.abs_().mul_(4)  # So that 60,000 overflows inside an expert.
+    clean = layer(x)[0]
+    x[1] = bad
+    output = layer(x)[0]
+    assert_close(output[[0, 2]], clean[[0, 2]])
+    assert not output[1].isfinite().all()
+
+
+def test_a_layer_in_plain_torch_balances_through_update_balance():
+    layer = make(expert_count=4, top_k=1, bias_update_rate=0.01, balance_scope="update")
+    layer.router.weight.data[0] += 0.1
+    tokens = torch.randn(400, 8) + 1
+    before = layer(tokens)[1].choices.flatten().bincount()
+    for _ in range(100):
+        layer.update_balance(*(layer(half)[1] for half in tokens.chunk(2)))
+    after = layer(tokens)[1].choices.flatten().bincount()
+    assert before.max() > 160 and after.max() < 125
+    assert_close(layer.router.balance.share, after / 400, atol=0.06, rtol=0)
+
+
+@both_dispatches
+def test_tracing_and_quantising_name_the_supported_way(dispatch):
+    layer, tokens = make(dispatch=dispatch).eval(), torch.randn(9, 8)
+    with pytest.raises(SettingError, match=r"torch\.compile"):
+        torch.jit.trace(layer, tokens)
+    with pytest.raises(SettingError, match="moe_precision='int8'"):
+        torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(layer))
+    compiled = torch.compile(layer, backend="eager")
+    for x in (tokens, torch.randn(40, 8)):
+        assert_close(compiled(x)[0], layer(x)[0])

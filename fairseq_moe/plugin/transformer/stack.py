@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fairseq_moe.kernels.transfer import on_device
 from fairseq_moe.moe import Hints, Routing
+from fairseq_moe.moe.conversions import Unquantisable, refuse_tracing
 from fairseq_moe.plugin.flags import ExpertPlan
 from fairseq_moe.plugin.transformer.basics import Dropout
 from fairseq_moe.plugin.transformer.layer import Context, Layer, LayerOutput
@@ -33,7 +34,7 @@ class StackOutput:
     """From the encoder: what the decoder is routed by. See `Stack.hints`."""
 
 
-class Stack(nn.Module):
+class Stack(Unquantisable):
     side: str
 
     def build(
@@ -83,6 +84,7 @@ class Stack(nn.Module):
 
     def embed(self, tokens: Tensor, positions: Tensor | None) -> Tensor:
         """Token ids (T) and their position vectors (T, D) or (1, D) -> (T, D)"""
+        refuse_tracing()
         x = self.embed_scale * self.embed_tokens(tokens)
         if positions is not None:
             x = x + positions
