@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: gpu-check gpu-wheels benchmark quality install demo test test-slow lint
+.PHONY: gpu-check gpu-wheels benchmark quality install demo test test-slow test-checkout lint
 
 install: $(INSTALLED)
 
@@ -22,6 +22,17 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow
+
+# The tests on the fairseq in the folder FAIRSEQ, such as a clone of its main. pip builds in place,
+# so it gets a copy. Main needs scikit-learn too.
+CHECKOUT := $(CURDIR)/.venv/checkout
+
+test-checkout: $(INSTALLED)
+	@test -f "$(FAIRSEQ)/fairseq/trainer.py" || { echo "Give FAIRSEQ=a/clone/of/fairseq."; exit 1; }
+	rm -rf "$(CHECKOUT)" && mkdir "$(CHECKOUT)" && cp -R "$(FAIRSEQ)/." "$(CHECKOUT)/source"
+	$(PIP) install --quiet --target "$(CHECKOUT)/site" --constraint constraints.txt scikit-learn
+	$(PIP) install --quiet --target "$(CHECKOUT)/site" --no-deps --no-build-isolation "$(CHECKOUT)/source"
+	PYTHONPATH="$(CHECKOUT)/site" $(BIN)/python -m pytest $(OPTIONS)
 
 benchmark: $(INSTALLED)
 	$(PIP) install --quiet --constraint constraints.txt --editable ".[benchmark]"

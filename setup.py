@@ -22,7 +22,7 @@ class BuildWithStartupHook(build_py):
 
 setup(
     name="fairseq-moe",
-    version="0.1.0",
+    version="0.2.0",
     description="Mixture-of-Experts translation models for unmodified fairseq",
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

@@ -88,3 +88,13 @@ def print_header(*columns: str) -> None:
 
 def print_row(*cells: str) -> None:
     print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def intercept(owner: object, name: str) -> Callable[[Callable], None]:
+    """For the rest of this process, `owner.name` calls the decorated function with the original."""
+
+    def install(wrapper: Callable) -> None:
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+    return install

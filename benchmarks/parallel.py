@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import harness, training
-from fairseq_moe.compat.patching import around
 
 RANKS = 2
 CASES = [training.Case(tokens=2048), training.Case("odd", 32, 37, 5003, 1500, updates=4)]
@@ -27,7 +26,7 @@ def _rank(data: str, case: training.Case, flags: str) -> tuple[float, ...]:
     sent = {"all_to_all_single": 0, "all_reduce": 0}
     for name in sent:
 
-        @around(dist, name)
+        @harness.intercept(dist, name)
         def _count(send: Any, *args: Any, name: str = name, **kwargs: Any) -> Any:
             sent[name] += (args[0] if args else kwargs.get("output", kwargs.get("tensor"))).nbytes
             return send(*args, **kwargs)

@@ -13,7 +13,6 @@ import torch
 from fairseq.trainer import Trainer
 
 from benchmarks import harness
-from fairseq_moe.compat.patching import around
 
 
 class Case(NamedTuple):
@@ -69,7 +68,7 @@ def train_in_this_process(data: str, case: Case, flags: str) -> Measurement:
     import_module("benchmarks.peers")
     marks = []
 
-    @around(Trainer, "train_step")
+    @harness.intercept(Trainer, "train_step")
     def _mark(step: Any, trainer: Any, samples: list[dict], *others: Any) -> Any:
         log = step(trainer, samples, *others)
         if trainer.cuda:

@@ -9,7 +9,11 @@ SIDES = ("encoder", "decoder")
 
 
 def setting(default: Any, help: str, **notes: Any) -> Any:
-    """The notes are `choices`, `minimum`, `below`, and `name` where that of its flag differs."""
+    """The notes are `choices`, `minimum`, `below`, `name` where that of its flag differs, and `scope`.
+
+    By default a trained model's weights fix a setting. With the scope "adjustable" a later run
+    inherits it, but may change it. With "run", each run chooses it afresh.
+    """
     return field(default=default, metadata={"help": help, **notes})
 
 

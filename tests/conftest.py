@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fairseq_moe.cli.grammar import corpus, write_corpus
-from tests.commands import run, train
+from tests.support.commands import run, tool, train
 
 
 @pytest.fixture(autouse=True)
@@ -55,4 +55,47 @@ def trained(data, tmp_path_factory):
         --save-interval 9 --eval-bleu-args '{"beam": 2, "max_len_b": 30}'"""
     result = train(data, folder, flags)
     assert float(result.logs("valid")[-1]["valid_bleu"]) > 1
+    return folder / "checkpoint_last.pt"
+
+
+def prepare_corpus(folder, seed):
+    """`prepare` on German, and on "French", which is German in capitals. The text lies beside it."""
+    splits = corpus({"train": 1500, "valid": 16, "test": 21}, seed)
+    write_corpus(splits, folder)
+    for split in splits:
+        (folder / f"{split}.fr").write_text((folder / f"{split}.de").read_text().upper())
+    prefixes = " ".join(f"--{split}pref {split}" for split in splits)
+    tool(f"prepare -s en -t de,fr {prefixes} --vocab-size 400 --destdir bin", cwd=folder)
+    return folder / "bin"
+
+
+@pytest.fixture(scope="session")
+def prepared(tmp_path_factory):
+    return prepare_corpus(tmp_path_factory.mktemp("prepared"), 1)
+
+
+@pytest.fixture(scope="session")
+def other_prepared(tmp_path_factory, prepared):
+    """Another corpus, whose dictionary has the same size."""
+    folder = prepare_corpus(tmp_path_factory.mktemp("other"), 2)
+    ours, theirs = ((each / "dict.en.txt").read_text().splitlines() for each in (prepared, folder))
+    assert len(ours) == len(theirs) and ours != theirs
+    return folder
+
+
+LEARN = "--max-update 150 --dropout 0 --disable-validation --save-interval 9"
+
+
+@pytest.fixture(scope="session")
+def bilingual(prepared, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bilingual")
+    train(prepared, folder, f"{LEARN} -s en -t de --moe-route-by sentence --moe-eom 0.1")
+    return folder / "checkpoint_last.pt"
+
+
+@pytest.fixture(scope="session")
+def multilingual(prepared, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two-targets")
+    task = "--task translation_multi_simple_epoch --lang-pairs en-de,en-fr"
+    train(prepared, folder, f"{LEARN} {task} --encoder-langtok tgt --decoder-langtok")
     return folder / "checkpoint_last.pt"

@@ -2,7 +2,7 @@
 
 import re
 
-from tests.commands import ROOT
+from tests.support.commands import ROOT
 
 ORDER = [
     "errors",
@@ -11,8 +11,9 @@ ORDER = [
     "moe",
     "search",
     "report",
-    "compat",
+    "text",
     "checkpoints",
+    "compat",
     "plugin",
     "entry",
     "tools",

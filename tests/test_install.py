@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.commands import MOE, ROOT, TRAINING
+from tests.support.commands import MOE, ROOT, TRAINING
 
 pytestmark = pytest.mark.slow
 

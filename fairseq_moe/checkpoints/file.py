@@ -1,56 +1,45 @@
 """Reads and writes fairseq's checkpoint files."""
 
-import pickle
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from zipfile import is_zipfile
 
 import torch
 from torch import Tensor
 
-from fairseq_moe.compat import safe_loading  # noqa: F401
+from fairseq_moe.checkpoints.card import KEY, Card
+from fairseq_moe.checkpoints.migrations import card_of, is_ours, settings_of
+from fairseq_moe.checkpoints.reading import read_state
 from fairseq_moe.errors import InputError
 
 Weights = dict[str, Tensor]
-
-
-def read_tensors(path: Path) -> Any:
-    """Memory-mapped, and with `weights_only`."""
-    if not path.is_file():
-        raise InputError(f"{path} is not a file; check the path.")
-    try:
-        return torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path))
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, IndexError, KeyError) as error:
-        raise InputError(
-            f"{path} is truncated, is no checkpoint, or holds objects that are unsafe to load."
-        ) from error
 
 
 @dataclass
 class Checkpoint:
     weights: Weights
     cfg: dict[str, Any]
+    card: Card = field(default_factory=Card)
     args: Namespace | None = None
     """The flat settings of a checkpoint from before fairseq 0.10."""
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
-        state = read_tensors(path)
-        if (
-            not isinstance(state, dict)
-            or "model" not in state
-            or not (state.get("cfg") or state.get("args"))
-        ):
-            raise InputError(f"{path} is not a fairseq checkpoint.")
+        """Its weights stay on disk until they are used."""
+        state = read_state(path)
         args = state.get("args")
-        return cls(state["model"], state.get("cfg") or dict.fromkeys(("model", "task"), args), args)
+        if not (state.get("cfg") or args):
+            raise InputError(f"{path} is not a fairseq checkpoint.")
+        cfg = state.get("cfg") or dict.fromkeys(("model", "task"), args)
+        return cls(state["model"], cfg, card_of(state), args)
 
     def settings(self, group: str = "model") -> dict[str, Any]:
-        """A live view: the command line saves some groups as a Namespace, and hydra as a dict."""
-        values = self.cfg.get(group) or {}
-        return vars(values) if isinstance(values, Namespace) else values
+        return settings_of({"cfg": self.cfg}, group)
+
+    @property
+    def is_ours(self) -> bool:
+        return is_ours({"cfg": self.cfg})
 
     @property
     def moe_layers(self) -> list[str]:
@@ -70,9 +59,11 @@ class Checkpoint:
             "cfg": self.cfg,
             "model": self.weights,
             "optimizer_history": [history],
+            "task_state": {KEY: self.card.to_plain()},
             "extra_state": {"train_iterator": {"version": 2, "epoch": 1, "iterations_in_epoch": 0}},
         }
-        torch.save(state, path)
+        with path.open("wb") as file:  # So that a full disk raises an OSError.
+            torch.save(state, file)
 
 
 def shapes(weights: Weights) -> dict[str, tuple[int, ...]]:

@@ -59,7 +59,7 @@ def read_fork(shared_path: Path) -> tuple[Checkpoint, dict[str, Any]]:
         "moe_expert_count": experts,
         "moe_top_k": 1 if theirs.get("moe_top1_expert") else 2,
     }
-    return Checkpoint(weights, shard.cfg), settings | {"moe_cmr": uses_cmr}
+    return Checkpoint(weights, shard.cfg, shard.card), settings | {"moe_cmr": uses_cmr}
 
 
 def _own_keys(weights: Weights) -> Weights:

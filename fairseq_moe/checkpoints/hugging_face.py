@@ -1,6 +1,7 @@
 """Reads and writes a Hugging Face NLLB-MoE folder."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from tqdm import tqdm
 
-from fairseq_moe.checkpoints.file import Weights, read_tensors
+from fairseq_moe.checkpoints.file import Weights
 from fairseq_moe.checkpoints.foreign import ExpertStacker, frequency_settings, renamed
+from fairseq_moe.checkpoints.reading import read_tensors
 from fairseq_moe.errors import InputError, flag
 from fairseq_moe.settings import SIDES
 
@@ -150,7 +152,11 @@ def write_folder(weights: Weights, settings: dict[str, Any], folder: Path) -> No
                 )
         elif key.endswith((".weight", ".bias")) and key not in (*EMBEDDINGS, OUTPUT):
             tensors["model." + renamed(key, NAMES | {".fc": ".ffn.fc"})] = tensor.contiguous()
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    try:
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    except SafetensorError as error:
+        code = re.search(r"os error (\d+)", str(error))
+        raise OSError(code and int(code[1]), str(error)) from error
 
     config = {theirs: settings[ours] for ours, theirs in SETTINGS.items()} | {
         "model_type": "nllb-moe",
@@ -189,6 +195,7 @@ def _require_expressible(weights: Weights, settings: dict[str, Any]) -> None:
         ),
         (router not in ("softmax", "balanced"), f"--moe-router {router}"),
         (activation not in ACTIVATIONS, f"--activation-fn {activation}"),
+        (settings.get("moe_no_sinusoids"), "a model that learnt without positions"),
         (len(widths) > 1, "a decoder of another width"),
         (hidden and dense != {hidden}, "--moe-expert-ffn-dim"),
         (

@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from fairseq_moe.cli.next_steps import next_steps
+from fairseq_moe.tools.output import require_no_input
 
-Run = Callable[..., None]
+Run = Callable[..., Any]
 
 
 def _tool(module: str, function: str) -> Run:
-    def run(user_dir: str | None = None, **arguments: Any) -> None:
+    def run(user_dir: str | None = None, **arguments: Any) -> Any:
         if user_dir:
+            require_no_input(arguments["output"], Path(user_dir).rglob("*.py"))
             import_module("fairseq.utils").import_user_module(Namespace(user_dir=user_dir))
-        getattr(import_module(f"fairseq_moe.tools.{module}"), function)(**arguments)
+        return getattr(import_module(f"fairseq_moe.tools.{module}"), function)(**arguments)
 
     return run
 
@@ -27,14 +29,14 @@ def _prepare(source_lang: str, target_lang: list[str], destdir: Path, **argument
         for split in ("train", "valid", "test")
         if (prefix := arguments.pop(f"{split}pref"))
     }
-    _tool("prepare", "prepare")(
+    longest = _tool("prepare", "prepare")(
         source_lang=source_lang,
         target_langs=targets,
         prefixes=prefixes,
         destdir=destdir,
         **arguments,
     )
-    print(next_steps(destdir, source_lang, targets, set(prefixes)))
+    print(next_steps(destdir, source_lang, targets, set(prefixes), longest))
 
 
 def _upcycle(moe_flags: list[str], **arguments: Any) -> None:
@@ -54,13 +56,12 @@ def add_tool_commands(commands: Any) -> None:
         parser.set_defaults(run=run)
         return parser
 
-    def reads_data(parser: ArgumentParser, measures: bool = True) -> ArgumentParser:
+    def reads_data(parser: ArgumentParser) -> ArgumentParser:
         parser.add_argument("checkpoint", type=Path)
         parser.add_argument("--data", type=Path, required=True, help="the model's binarised data")
-        if measures:
-            parser.add_argument("--subset", default="valid", help="the split to measure on (valid)")
-            parser.add_argument("--lang-pair", help="measure on this pair alone, such as en-de")
-            parser.add_argument("--user-dir", help="the folder of a custom router")
+        parser.add_argument("--subset", default="valid", help="the split to measure on (valid)")
+        parser.add_argument("--lang-pair", help="measure on this pair alone, such as en-de")
+        parser.add_argument("--user-dir", help="the folder of a custom router")
         return parser
 
     prepare = command(
@@ -74,7 +75,10 @@ def add_tool_commands(commands: Any) -> None:
             f"--{split}pref", metavar="PREFIX", required=split == "train", help=help
         )
     prepare.add_argument(
-        "--vocab-size", type=int, default=8000, help="at most this many pieces (8000)"
+        "--vocab-size",
+        type=int,
+        default=8000,
+        help="at most this many pieces, beside 256 for bytes (8000)",
     )
 
     average = command(
@@ -83,7 +87,7 @@ def add_tool_commands(commands: Any) -> None:
     average.add_argument("checkpoints", type=Path, nargs="+")
 
     upcycle = command("upcycle", "give a dense checkpoint experts", _upcycle)
-    upcycle.usage = "%(prog)s CHECKPOINT --output OUTPUT [--force] [MoE flags]"
+    upcycle.usage = "%(prog)s CHECKPOINT --output OUTPUT [--force] [--data DATA] [MoE flags]"
     upcycle.epilog = "It also takes the model's MoE flags, such as --moe-expert-count 8."
     upcycle.set_defaults(moe_flags=[])
 
@@ -97,10 +101,14 @@ def add_tool_commands(commands: Any) -> None:
     )
     source.add_argument("source", type=Path, help="NAME-shared.pt, or an NLLB-MoE folder")
 
-    reads_data(
-        command("export", "write a Hugging Face NLLB-MoE folder", _tool("convert", "export_model")),
-        False,
+    export = command(
+        "export", "write a Hugging Face NLLB-MoE folder", _tool("convert", "export_model")
     )
+    export.add_argument("checkpoint", type=Path)
+
+    for parser in (average, upcycle, source, export):
+        help = "the data folder, for a model that does not hold its dictionaries"
+        parser.add_argument("--data", type=Path, help=help)
 
     report = reads_data(
         command("report", "show how the experts are used", _tool("report", "report"))

@@ -1,1 +1,4 @@
-"""Repairs of fairseq 0.12.2 for today's Python and torch. They serve every architecture."""
+"""Repairs of fairseq. They serve every architecture."""
+
+# First, because the start-up hook imports modules of this package when fairseq has loaded.
+import fairseq  # noqa: F401

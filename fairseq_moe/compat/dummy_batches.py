@@ -5,20 +5,17 @@ sample sizes and logs of the real ones too, though their gradients stay.
 """
 
 from typing import Any
-from unittest.mock import patch
 
 from fairseq.trainer import Trainer
 
-from fairseq_moe.compat.patching import Function, around
+from fairseq_moe.compat.patching import Function, around, swapped
 
 
 @around(Trainer, "train_step")
-def _count_real_batches_only(
-    step: Function, trainer: Any, samples: list, *args: Any, **kwargs: Any
-) -> Any:
+def _count_real_batches_only(step: Function, trainer: Any, samples: list, *rest: Any) -> Any:
     real = [sample for sample in samples if sample]
     if len(real) in (0, len(samples)):
-        return step(trainer, samples, *args, **kwargs)
+        return step(trainer, samples, *rest)
     task_step = trainer.task.train_step
 
     def uncounted_if_dummy(*inputs: Any, **options: Any) -> tuple[Any, Any, dict[str, Any]]:
@@ -26,5 +23,5 @@ def _count_real_batches_only(
         weight = int(not options["ignore_grad"])
         return loss, weight * size, {key: weight * value for key, value in log.items()}
 
-    with patch.object(trainer.task, "train_step", uncounted_if_dummy):
-        return step(trainer, [{}] * (len(samples) - len(real)) + real, *args, **kwargs)
+    with swapped(trainer.task, "train_step", uncounted_if_dummy):
+        return step(trainer, [{}] * (len(samples) - len(real)) + real, *rest)

@@ -9,18 +9,25 @@ from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleE
 from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 
-from fairseq_moe.compat.patching import Function, around
+from fairseq_moe.compat.patching import Function, Substitute, around
 from fairseq_moe.errors import SettingError
 
 NAME = "translation_multi_simple_epoch"
 
 
-@around(TranslationMultiSimpleEpochTask, "build_generator")
-def _accept_the_hub(build: Function, *args: Any, **kwargs: Any) -> Any:
-    """The hub always passes this argument, which the task does not take."""
-    if kwargs.get("prefix_allowed_tokens_fn", False) is None:
-        del kwargs["prefix_allowed_tokens_fn"]
-    return build(*args, **kwargs)
+def _build_generator(
+    task: Any, *args: Any, prefix_allowed_tokens_fn: Any = None, **kwargs: Any
+) -> Any:
+    if prefix_allowed_tokens_fn is not None:
+        raise SettingError(f"{NAME} does not take prefix_allowed_tokens_fn; drop it.")
+    return _stock_build_generator(task, *args, **kwargs)
+
+
+# The hub always passes an argument that the task does not take.
+_stock_build_generator = TranslationMultiSimpleEpochTask.build_generator
+_accept_the_hub = Substitute(
+    (TranslationMultiSimpleEpochTask,), "build_generator", _build_generator
+)
 
 
 @around(GeneratorHubInterface, "decode")

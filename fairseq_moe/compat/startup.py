@@ -2,7 +2,7 @@
 
 Both use dataclass instances as field defaults, which Python 3.11 refuses unless they are hashable,
 hydra finds its plugins through an import API that Python 3.12 removed, and its parser imports
-`typing.io`, which Python 3.13 removed.
+`typing.io`, which Python 3.13 removed. Once fairseq has loaded, the hook imports `compat.early`.
 
 The commands import fairseq before they read `--user-dir`, so setup.py installs this file as a
 top-level module that a .pth file runs in every Python process. It must import nothing until
@@ -57,16 +57,37 @@ def _repair_as_they_load() -> None:
     dataclasses._process_class = process_and_repair  # type: ignore[attr-defined]
 
 
-class _ImportWatcher:
-    """A finder that finds nothing: it only notices the first import of either package."""
+def _with_early_repairs(spec):  # type: ignore[no-untyped-def]  # Types would need imports.
+    if spec is not None and spec.loader is not None:
+        execute = spec.loader.exec_module
 
-    repaired = False
+        def execute_and_repair(module: object) -> None:
+            execute(module)
+            __import__("fairseq_moe.compat.early")
+
+        spec.loader.exec_module = execute_and_repair
+    return spec
+
+
+class _ImportWatcher:
+    """A finder that finds nothing itself: it notices the first import of either package."""
+
+    repaired = searching = False
 
     @classmethod
-    def find_spec(cls, name: str, path: object = None, target: object = None) -> None:
+    def find_spec(cls, name, path=None, target=None):  # type: ignore[no-untyped-def]
         if name in TRIGGERS and not cls.repaired:
             cls.repaired = True
             _repair_as_they_load()
+        if name != "fairseq" or cls.searching:
+            return None
+        from importlib.util import find_spec
+
+        cls.searching = True  # So that the other finders answer.
+        try:
+            return _with_early_repairs(find_spec(name))
+        finally:
+            cls.searching = False
 
 
 def install() -> None:

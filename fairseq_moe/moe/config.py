@@ -15,7 +15,7 @@ SHARE = {"minimum": 0, "below": 1}
 @dataclass(frozen=True)
 class MoEConfig:
     expert_count: int = setting(8, "experts in each MoE layer", minimum=1)
-    top_k: int = setting(2, "experts that each token visits", minimum=1)
+    top_k: int = setting(2, "experts that each token visits", minimum=1, scope="adjustable")
     shared_experts: int = setting(0, "further experts that every token visits", minimum=0)
     router: str = setting("softmax", "how experts are scored and chosen", choices=ROUTERS)
     route_by: str = setting(
@@ -25,44 +25,69 @@ class MoEConfig:
         None,
         "training noise on the logits, times 1 / experts; unset = 0, or 1 for load_importance",
         minimum=0,
+        scope="adjustable",
     )
 
     balance_loss: str = setting(
-        "gshard", "load-balancing loss", choices=("gshard", "load_importance", "none")
+        "gshard",
+        "load-balancing loss",
+        choices=("gshard", "load_importance", "none"),
+        scope="adjustable",
     )
     balance_scope: str = setting(
-        "batch", "whose load the balancing loss sees", choices=("batch", "update")
+        "batch",
+        "whose load the balancing loss sees",
+        choices=("batch", "update"),
+        scope="adjustable",
     )
-    bias_update_rate: float = setting(0.0, "step of the loss-free balancing bias", minimum=0)
+    bias_update_rate: float = setting(
+        0.0, "step of the loss-free balancing bias", minimum=0, scope="adjustable"
+    )
 
     capacity_factor: float = setting(
         0.0,
         "in training, an expert takes at most this many times its even share; 0 = no limit",
         minimum=0,
+        scope="adjustable",
     )
     batch_prioritized_routing: bool = setting(
-        False, "a full expert drops the least confident tokens"
+        False, "a full expert drops the least confident tokens", scope="adjustable"
     )
     second_expert_policy: str = setting(
-        "all", "how training takes the second expert", choices=("all", "random", "sampling")
+        "all",
+        "how training takes the second expert",
+        choices=("all", "random", "sampling"),
+        scope="adjustable",
     )
     normalize_gate_prob_before_dropping: bool = setting(
-        False, "do not pass a dropped choice's weight to the others"
+        False, "do not pass a dropped choice's weight to the others", scope="adjustable"
     )
 
-    eom: float = setting(0.0, "chance of masking one expert's output for a token", **SHARE)
-    fom: float = setting(0.0, "chance of masking the layer's output for a token", **SHARE)
+    eom: float = setting(
+        0.0, "chance of masking one expert's output for a token", **SHARE, scope="adjustable"
+    )
+    fom: float = setting(
+        0.0, "chance of masking the layer's output for a token", **SHARE, scope="adjustable"
+    )
     cmr: bool = setting(False, "a learned gate mixes the experts with a dense network")
-    cmr_gate_drop: float = setting(0.0, "dropout on that gate", name="cmr_gate_drop", **SHARE)
+    cmr_gate_drop: float = setting(
+        0.0, "dropout on that gate", name="cmr_gate_drop", **SHARE, scope="adjustable"
+    )
 
-    expert_parallel_size: int = setting(1, "ranks that share one set of experts", minimum=1)
+    expert_parallel_size: int = setting(
+        1, "ranks that share one set of experts", minimum=1, scope="run"
+    )
     dispatch: str = setting(
         "auto",
         "how tokens reach their experts; auto is sorted",
         choices=("auto", "einsum", "sorted"),
+        scope="run",
     )
     kernel: str = setting(
-        "auto", "of the experts' products; auto is torch", choices=("auto", "torch", "triton")
+        "auto",
+        "of the experts' products; auto is torch",
+        choices=("auto", "torch", "triton"),
+        scope="run",
     )
 
     def __post_init__(self) -> None:

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from fairseq import optim
 from fairseq.optim import AMPOptimizer
 from fairseq.optim import adam as stock
+from omegaconf import DictConfig
 from torch import Tensor
 from torch.optim.adamw import adamw
 
@@ -96,9 +98,12 @@ def _forget_a_skipped_update(zero_grad: Function, optimizer: Any) -> None:
     optimizer.fp32_optimizer.zero_grad()
 
 
-def fuse(optimizer: Any) -> None:
-    """Upgrade fairseq's plain Adam, in place, since its scheduler and wrapper already hold it."""
-    inner = getattr(optimizer, "fp32_optimizer", getattr(optimizer, "wrapped_optimizer", optimizer))
-    plain = type(inner) is stock.FairseqAdam and type(inner.optimizer) is stock.Adam
-    if plain and not inner.cfg.use_old_adam:
-        inner.__class__ = FairseqAdam
+@around(optim, "build_optimizer")
+def _fuse_for_our_models(build: Function, cfg: Any, params: Any, *rest: Any, **kwargs: Any) -> Any:
+    optimizer = build(cfg, params, *rest, **kwargs)
+    run = cfg._get_parent() if isinstance(cfg, DictConfig) else None
+    ours = run is not None and getattr(run.get("model"), "moe_router", None) is not None
+    plain = type(optimizer) is stock.FairseqAdam and type(optimizer.optimizer) is stock.Adam
+    if ours and plain and not optimizer.cfg.use_old_adam:
+        return FairseqAdam(optimizer.cfg, list(optimizer.params))
+    return optimizer

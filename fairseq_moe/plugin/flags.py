@@ -1,6 +1,6 @@
 """The model's MoE flags, and the plan of expert layers that they describe."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, Namespace
 from dataclasses import Field, dataclass, fields
 from typing import Any, get_args
 
@@ -19,12 +19,12 @@ class ModelFlags:
     moe_expert_ffn_dim: int | None = setting(
         None, "hidden width of an expert; unset = the dense width", minimum=1
     )
-    moe_top1_expert: bool = setting(False, "the same as --moe-top-k 1")
+    moe_top1_expert: bool = setting(False, "the same as --moe-top-k 1", scope="run")
     moe_search: str = setting(
-        "auto", "auto is the fast search where it applies", choices=("auto", "fairseq")
+        "auto", "auto is the fast search where it applies", choices=("auto", "fairseq"), scope="run"
     )
     moe_precision: str | None = setting(
-        None, "for decoding, through --model-overrides", choices=("bf16", "int8")
+        None, "for decoding, through --model-overrides", choices=("bf16", "int8"), scope="run"
     )
 
     def __post_init__(self) -> None:
@@ -45,7 +45,9 @@ def add_flags(parser: ArgumentParser) -> None:
     for name, declared in FLAGS.items():
         kind, notes = value_type(declared), declared.metadata
         if kind is bool:
-            parser.add_argument(flag(name), action="store_true", help=notes["help"])
+            parser.add_argument(
+                flag(name), action=BooleanOptionalAction, default=SUPPRESS, help=notes["help"]
+            )
         else:
             help = f"{notes['help']} (default: {declared.default})"
             parser.add_argument(flag(name), type=kind, choices=notes.get("choices"), help=help)
@@ -87,7 +89,7 @@ class ExpertPlan:
             raise SettingError(f"--moe-top1-expert contradicts --moe-top-k {moe.top_k}; drop one.")
         layers = {}
         for side in SIDES:
-            frequency = getattr(args, _frequency_key(args, side))
+            frequency = getattr(args, frequency_key(args, side))
             origins = layer_origins(args, side)
             layers[side] = [
                 moe if frequency and (i + 1) % frequency == 0 else None for i in origins
@@ -106,13 +108,13 @@ class ExpertPlan:
         return cls(flags, moe, layers)
 
 
-def _frequency_key(args: Namespace, side: str) -> str:
+def frequency_key(args: Namespace, side: str) -> str:
     return "moe_freq" if getattr(args, f"{side}_moe_freq", None) is None else f"{side}_moe_freq"
 
 
 def _refuse_idle_frequencies(args: Namespace, layers: dict[str, list[MoEConfig | None]]) -> None:
-    for key in {_frequency_key(args, side) for side in SIDES}:
-        sides = [side for side in SIDES if _frequency_key(args, side) == key]
+    for key in {frequency_key(args, side) for side in SIDES}:
+        sides = [side for side in SIDES if frequency_key(args, side) == key]
         pruned = any(getattr(args, origins_key(side), None) for side in sides)
         if getattr(args, key) and not pruned and not any(any(layers[side]) for side in sides):
             raise SettingError(

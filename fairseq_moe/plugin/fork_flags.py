@@ -1,13 +1,10 @@
 """Flags of Meta's fork that select nothing here. Each is accepted, or refused with advice."""
 
-import sys
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from typing import Any, NamedTuple
 
-from fairseq import options
 from fairseq.criterions import FairseqCriterion, register_criterion
 
-from fairseq_moe.compat.patching import Function, around
 from fairseq_moe.errors import SettingError, flag
 
 
@@ -47,15 +44,6 @@ def check_fork_flags(args: Namespace) -> None:
     for name, (accepted, advice) in FORK_FLAGS.items():
         if advice and getattr(args, name, accepted) != accepted:
             raise SettingError(f"{flag(name)} of Meta's fork is not supported like this; {advice}.")
-
-
-@around(options, "parse_args_and_arch")
-def _refuse_is_moe(parse: Function, *args: Any, **kwargs: Any) -> Any:
-    if "--is-moe" in sys.argv:
-        raise SettingError(
-            "--is-moe of Meta's fork is not needed, as a checkpoint is one file; drop it."
-        )
-    return parse(*args, **kwargs)
 
 
 @register_criterion("moe_cross_entropy")

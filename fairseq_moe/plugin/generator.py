@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 from fairseq.search import BeamSearch
-from fairseq.sequence_generator import SequenceGenerator
-from fairseq.tasks import FairseqTask
+from fairseq.sequence_generator import SequenceGenerator, SequenceGeneratorWithAlignment
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fairseq_moe.compat.patching import Function, around
+from fairseq_moe.errors import InputError
 from fairseq_moe.kernels.precision import autocast
 from fairseq_moe.kernels.transfer import on_device
 from fairseq_moe.plugin.model import MoETransformerModel
@@ -77,7 +76,41 @@ class EnsembleDecoding:
             member.reorder(sentences, parents)
 
 
-class FastGenerator(SequenceGenerator):
+class MoEGenerator(SequenceGenerator):
+    """A blank line gets a blank answer, and a model that gives NaN gets an error."""
+
+    may_be_fast = False
+
+    @property
+    def is_fast(self) -> bool:
+        return (
+            self.may_be_fast
+            and type(self.search) is BeamSearch
+            and self.lm_model is None
+            and self.token_indices_to_suppress is None
+            and self.beam_size < self.vocab_size - 1  # A wider beam runs out of words.
+        )
+
+    def generate(
+        self, models: Any, sample: dict[str, Any], **options: Any
+    ) -> list[list[Hypothesis]]:
+        source = sample["net_input"]["src_tokens"]
+        if self.match_source_len:  # Main would count the end of the sentence too.
+            lengths = ((source != self.pad) & (source != self.eos)).sum(1)
+            sample = sample | {"net_input": sample["net_input"] | {"src_lengths": lengths}}
+        results = super().generate(models, sample, **options)
+        wordless = on_device(self.model.single_model.cfg.wordless_ids, source.device)
+        for row in torch.isin(source, wordless).all(1).nonzero().flatten().tolist():
+            results[row] = [self._blank(source) for _ in range(self.beam_size)]
+        if not all(results):
+            raise not_a_number()
+        return results
+
+    def _blank(self, source: Tensor) -> Hypothesis:
+        zero, nothing = source.new_zeros(1, dtype=torch.float32), source.new_empty(0)
+        ending = {"tokens": source.new_full((1,), self.eos), "positional_scores": zero.clone()}
+        return ending | {"score": zero[0], "attention": nothing, "alignment": nothing}
+
     def _generate(
         self,
         sample: dict[str, Any],
@@ -87,8 +120,9 @@ class FastGenerator(SequenceGenerator):
     ) -> list[list[Hypothesis]]:
         source = sample["net_input"]["src_tokens"]
         options = self._options(source.size(1))
-        if constraints is not None or options.min_length > options.max_length:
-            return super()._generate(sample, prefix_tokens, constraints, bos_token)  # It objects.
+        objects = constraints is not None or options.min_length > options.max_length
+        if objects or not self.is_fast:
+            return super()._generate(sample, prefix_tokens, constraints, bos_token)
         starts = source.new_full((len(source),), self.eos if bos_token is None else bos_token)
         with torch.inference_mode():
             members = [ModelDecoding(model, source, options.beam) for model in self.model.models]
@@ -111,21 +145,12 @@ class FastGenerator(SequenceGenerator):
         )
 
 
-@around(FairseqTask, "build_generator")
-def _choose_the_search(
-    build: Function, task: Any, models: Any, args: Any, *others: Any, **kwargs: Any
-) -> Any:
-    generator = build(task, models, args, *others, **kwargs)
-    if (
-        type(generator) is SequenceGenerator
-        and type(generator.search) is BeamSearch
-        and generator.lm_model is None
-        and generator.token_indices_to_suppress is None
-        and generator.beam_size < generator.vocab_size - 1  # A wider beam runs out of words.
-        and not getattr(args, "retain_dropout", False)
-        and all(
-            type(m) is MoETransformerModel and m.plan.flags.moe_search == "auto" for m in models
-        )
-    ):
-        generator.__class__ = FastGenerator  # The task's own arguments carry over.
-    return generator
+class MoEAlignmentGenerator(MoEGenerator, SequenceGeneratorWithAlignment):
+    """For --print-alignment."""
+
+
+def not_a_number() -> InputError:
+    return InputError(
+        "the model's scores are NaN; use an earlier checkpoint if its training diverged, "
+        "or drop --fp16 if that overflows."
+    )

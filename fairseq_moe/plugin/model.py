@@ -1,15 +1,27 @@
 """`--arch moe_transformer`."""
 
-from argparse import ArgumentParser, Namespace
+import logging
+from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
 from fairseq.models import register_model
 from fairseq.models.transformer import TransformerConfig, TransformerModel, TransformerModelBase
+from fairseq.tasks.language_modeling import LanguageModelingTask
+from fairseq.tasks.masked_lm import MaskedLMTask
+from fairseq.tasks.multilingual_language_modeling import MultilingualLanguageModelingTask
 from torch import Tensor, nn
 
+from fairseq_moe.errors import SettingError
 from fairseq_moe.moe import MoELayer
 from fairseq_moe.moe.sharding import expert_groups
+from fairseq_moe.plugin.cards import (
+    loaded_card,
+    require_fit,
+    task_flags,
+    tokeniser_for,
+    wordless_ids,
+)
 from fairseq_moe.plugin.flags import ExpertPlan, add_flags
 from fairseq_moe.plugin.fork_flags import add_fork_flags
 from fairseq_moe.plugin.freezing import freeze
@@ -40,23 +52,31 @@ class MoETransformerModel(TransformerModelBase):
         self.expert_groups = expert_groups(ranks) if ranks > 1 else None
 
     @classmethod
-    def add_args(cls, parser: ArgumentParser) -> None:
+    def add_args(cls, parser: Any) -> None:
         TransformerModel.add_args(parser)
         add_flags(parser)
         add_fork_flags(parser)
 
     @classmethod
     def build_model(cls, settings: Any, task: Any) -> "MoETransformerModel":
+        _require_translation(task)
+        if card := loaded_card(task):
+            require_fit(card, task)
+        # For the commands that read raw text, which ask the task for a tokeniser.
+        task.moe_tokeniser = tokeniser_for(card, task_flags(task))
         layers_to_keep = take_layers_to_keep(settings)
         args = as_namespace(settings)
         # from_namespace would write keys such as encoder_moe_freq into the encoder's config.
         stock_args = {key: value for key, value in vars(args).items() if "moe" not in key}
         cfg = TransformerConfig.from_namespace(Namespace(**stock_args))
         cfg.layers_to_keep = layers_to_keep
+        cfg.no_sinusoids = getattr(args, "moe_no_sinusoids", False)
+        cfg.wordless_ids = wordless_ids(task)
         cfg.plan = ExpertPlan.from_args(args)
         # These belong to this run, and its checkpoint must open on any hardware.
         store(settings, {"moe_expert_parallel_size": 1, "moe_kernel": "auto"})
         cfg.languages = TargetLanguages.of(task) if cfg.plan.moe.route_by == "language" else None
+        logging.getLogger("fairseq_cli.train").addFilter(_is_not_a_count_of_no_shards)
         return super().build_model(cfg, task)
 
     @classmethod
@@ -94,6 +114,14 @@ class MoETransformerModel(TransformerModelBase):
         """In the order of `moe_layer_names`."""
         return [self.get_submodule(name).moe_layer for name in self.moe_layer_names]
 
+    def parameter_counts(self) -> tuple[int, int]:
+        """All of them, on all ranks, and those that one token uses."""
+        moe = self.plan.moe
+        local = sum(w.numel() for layer in self.moe_layers() for w in layer.experts.parameters())
+        others = sum(weight.numel() for weight in self.parameters()) - local
+        experts = local * moe.expert_parallel_size
+        return others + experts, others + experts // moe.expert_count * moe.top_k
+
     def prepare_for_inference_(self, cfg: Any) -> None:
         """fairseq forbids training after this call, so the weights are fixed."""
         super().prepare_for_inference_(cfg)
@@ -101,6 +129,16 @@ class MoETransformerModel(TransformerModelBase):
 
     def upgrade_state_dict_named(self, state_dict: dict[str, Tensor], name: str) -> None:
         adapt_state(self, state_dict)
+
+
+def _is_not_a_count_of_no_shards(record: logging.LogRecord) -> bool:
+    """fairseq calls only sharded weights experts."""
+    return not str(record.msg).startswith("num. expert model params: 0 ")
+
+
+def _require_translation(task: Any) -> None:
+    if isinstance(task, LanguageModelingTask | MultilingualLanguageModelingTask | MaskedLMTask):
+        raise SettingError(f"this --task has no source and target for {NAME}; use translation.")
 
 
 def is_ours(model: Any) -> bool:

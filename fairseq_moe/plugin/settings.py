@@ -6,12 +6,10 @@ from difflib import get_close_matches
 from functools import cache
 from typing import Any
 
-from fairseq import checkpoint_utils
 from fairseq.dataclass.utils import eval_str_list
 from fairseq.models.transformer import TransformerModel
 from omegaconf import OmegaConf, open_dict
 
-from fairseq_moe.compat.patching import Function, around
 from fairseq_moe.errors import SettingError, flag
 from fairseq_moe.plugin.flags import FLAGS, ExpertPlan, layer_origins, origins_key
 from fairseq_moe.plugin.fork_flags import FORK_FLAGS, check_fork_flags
@@ -27,22 +25,29 @@ UNSUPPORTED = (
     "cross_self_attention",
     "decoder_xformers_att_config",
     "encoder_xformers_att_config",
+    "merge_src_tgt_embed",
     "no_cross_attention",
     "quant_noise_pq",
     "quant_noise_scalar",
     "tie_adaptive_proj",
     "tie_adaptive_weights",
 )
-OUR_KEYS = {*FLAGS, *FORK_FLAGS, *map(origins_key, SIDES)}
+OUR_KEYS = {*FLAGS, *FORK_FLAGS, *map(origins_key, SIDES), "moe_no_sinusoids"}
 
 
 def as_namespace(settings: Any) -> Namespace:
     """fairseq's architecture functions need one: in a DictConfig a missing key reads as None."""
     if isinstance(settings, Namespace):
         return settings
-    values = OmegaConf.to_container(settings, resolve=True)
+    values = (
+        OmegaConf.to_container(settings, resolve=True)
+        if OmegaConf.is_config(settings)
+        else dict(settings)
+    )
     for group in (*SIDES, "quant_noise"):
-        values |= {f"{group}_{key}": value for key, value in values.pop(group, {}).items()}
+        values |= {
+            f"{group}_{key}": value for key, value in (values.pop(group, None) or {}).items()
+        }
     return Namespace(**{key: value for key, value in values.items() if value is not None})
 
 
@@ -50,7 +55,7 @@ def complete(settings: Any, fill_sizes: Callable[[Namespace], None]) -> None:
     """Fill in every default, in place, and refuse what cannot work. Safe to repeat."""
     args = as_namespace(settings)
     if args is not settings:  # No parser has seen a recipe's keys.
-        _refuse_unknown(vars(args), model_keys())
+        refuse_unknown(vars(args), model_keys())
     if getattr(args, "moe_top1_expert", False):
         vars(args).setdefault("moe_top_k", 1)
     for name, declared in FLAGS.items():
@@ -98,30 +103,14 @@ def store(settings: Any, values: dict[str, Any]) -> None:
             settings[key] = value
 
 
-@around(checkpoint_utils, "overwrite_args_by_name")
-def _check_overrides(overwrite: Function, cfg: Any, overrides: dict[str, Any]) -> None:
-    """fairseq ignores a misspelt override, and any that a recipe's checkpoint does not hold."""
-    if getattr(cfg.get("model"), "moe_freq", None) is not None:
-        saved = vars(as_namespace(cfg.model))
-        ours = [key for key in overrides if "moe" in key.split("_")]
-        _refuse_unknown(ours, {*OUR_KEYS, *saved, *vars(as_namespace(cfg.criterion))})
-        saved |= {key: overrides[key] for key in model_keys() & set(overrides)}
-        if overrides.keys() & {"moe_top1_expert", "moe_top_k"} == {"moe_top_k"}:
-            saved["moe_top1_expert"] = False
-        elif overrides.get("moe_top1_expert"):
-            saved["moe_top_k"] = 1
-        store(cfg.model, saved)
-    overwrite(cfg, overrides)
-
-
 @cache
 def model_keys() -> set[str]:
     parser = ArgumentParser()
     TransformerModel.add_args(parser)
-    return {*OUR_KEYS, *vars(parser.parse_args([])), "_name", "decoder_input_dim"}
+    return {*OUR_KEYS, *UNSUPPORTED, *vars(parser.parse_args([])), "_name", "decoder_input_dim"}
 
 
-def _refuse_unknown(keys: Iterable[str], known: set[str]) -> None:
+def refuse_unknown(keys: Iterable[str], known: set[str]) -> None:
     for key in keys:
         if key not in known:
             nearest = get_close_matches(key, known, n=1, cutoff=0)[0]

@@ -1,14 +1,15 @@
 """fairseq's settings for a checkpoint that a tool reads or makes. No string in them is evaluated."""
 
+import os
 from argparse import Namespace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from fairseq import models, options
 from fairseq.data import Dictionary
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from fairseq.tasks.translation import TranslationConfig, TranslationTask
 from omegaconf import OmegaConf
 
 from fairseq_moe.checkpoints.file import Checkpoint, require_same_shapes
@@ -16,8 +17,8 @@ from fairseq_moe.errors import InputError
 from fairseq_moe.plugin import criterion, model
 from fairseq_moe.plugin.settings import OUR_KEYS, as_namespace, model_keys
 from fairseq_moe.plugin.state import adapt_state
+from fairseq_moe.plugin.task_settings import MULTILINGUAL
 
-MULTILINGUAL = "translation_multi_simple_epoch"
 TASK_KEYS = (
     "source_lang", "target_lang", "max_source_positions", "max_target_positions", "truncate_source",
     "lang_pairs", "langs", "lang_tok_style", "langtoks_specs", "encoder_langtok",
@@ -31,6 +32,7 @@ def default_arguments(data: object, task: dict[str, Any]) -> Namespace:
     """The flags of `fairseq-train`, with those of a saved task that say how its data is read."""
     name = MULTILINGUAL if task.get("lang_pairs") else "translation"
     words = ["data", "--task", name, "--arch", model.NAME, "--criterion", criterion.NAME]
+    words += ["--save-dir", os.devnull]  # So that no run in this folder is resumed.
     args = options.parse_args_and_arch(options.get_training_parser(), words)
     vars(args).update(LENGTH_LIMITS, data=str(data))
     vars(args).update((key, task[key]) for key in TASK_KEYS if task.get(key) is not None)
@@ -45,13 +47,14 @@ def default_arguments(data: object, task: dict[str, Any]) -> Namespace:
 
 def stock_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """Its transformer's settings, without any about experts."""
-    saved = checkpoint.cfg["model"]
-    flat = vars(as_namespace(saved if isinstance(saved, Namespace) else OmegaConf.create(saved)))
-    return {key: flat[key] for key in (model_keys() - OUR_KEYS - {"_name"}) & flat.keys()}
+    flat = vars(as_namespace(checkpoint.settings()))
+    keys = (model_keys() - OUR_KEYS - {"_name"}) | {"moe_no_sinusoids"}
+    return {key: flat[key] for key in keys & flat.keys()}
 
 
 def complete_settings(settings: dict[str, Any]) -> Namespace:
-    args = Namespace(**LENGTH_LIMITS | settings)
+    unread = {"encoder_embed_path": None, "decoder_embed_path": None}
+    args = Namespace(**LENGTH_LIMITS | settings | unread)
     models.ARCH_CONFIG_REGISTRY[model.NAME](args)
     args.arch = args._name = model.NAME
     return args
@@ -68,7 +71,7 @@ def as_moe_checkpoint(source: Checkpoint, settings: dict[str, Any], origin: Path
         convert_namespace_to_omegaconf(flags), resolve=True, enum_to_str=True
     )
     text_processing = {key: source.cfg.get(key) for key in ("bpe", "tokenizer")}
-    return Checkpoint(source.weights, cfg | text_processing | {"model": args})
+    return Checkpoint(source.weights, cfg | text_processing | {"model": args}, source.card)
 
 
 def _require_fit(checkpoint: Checkpoint, args: Namespace, origin: Path) -> None:
@@ -79,16 +82,10 @@ def _require_fit(checkpoint: Checkpoint, args: Namespace, origin: Path) -> None:
         words.symbols += [""] * (len(embeddings) - len(words))
         return words
 
-    task = SimpleNamespace(
-        source_dictionary=dictionary("encoder"), target_dictionary=dictionary("decoder")
-    )
-    unread = {"moe_route_by": "token", "encoder_embed_path": None, "decoder_embed_path": None}
+    task = TranslationTask(TranslationConfig(), dictionary("encoder"), dictionary("decoder"))
     with torch.device("meta"):
-        skeleton = models.build_model(Namespace(**vars(args) | unread), task)
+        skeleton = models.build_model(Namespace(**vars(args) | {"moe_route_by": "token"}), task)
     adapt_state(skeleton, checkpoint.weights)
-    checkpoint.weights.update(
-        {key: torch.zeros(1) for key, value in checkpoint.weights.items() if value.is_meta}
-    )
     require_same_shapes(checkpoint.weights, skeleton.state_dict(), origin, model.NAME)
 
 

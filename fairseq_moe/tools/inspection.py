@@ -1,7 +1,10 @@
 """Runs a checkpoint over a data folder, on the CPU."""
 
+import sys
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,19 +16,17 @@ from tqdm import tqdm
 from fairseq_moe.checkpoints.file import Checkpoint
 from fairseq_moe.errors import InputError
 from fairseq_moe.moe import MoELayer, Routing
+from fairseq_moe.plugin.cards import data_folders, described_by, require_fit, task_flags
+from fairseq_moe.text.languages import Languages
 from fairseq_moe.tools.configuration import complete_settings, default_arguments
 
 MAX_TOKENS = 4096
 
 
 def language_pairs(checkpoint: Checkpoint, data: Path) -> list[str]:
-    """Those that it was trained on or, for an imported model that names none, those of the data."""
-    task = checkpoint.settings("task")
-    if pairs := task.get("lang_pairs"):
-        return pairs.split(",") if isinstance(pairs, str) else list(pairs)
-    if task.get("source_lang") and task.get("target_lang"):
-        return [f"{task['source_lang']}-{task['target_lang']}"]
-    return sorted({path.name.split(".")[1] for path in data.glob("*.*-*.*.idx")})
+    """Those that it was trained on or, for a model that names none, those of the data."""
+    found = sorted({path.name.split(".")[1] for path in data.glob("*.*-*.*.idx")})
+    return list(checkpoint.card.languages.pairs) or found
 
 
 def open_task(checkpoint: Checkpoint, data: Path, pair: str | None = None) -> Any:
@@ -38,14 +39,35 @@ def open_task(checkpoint: Checkpoint, data: Path, pair: str | None = None) -> An
         raise InputError(f"the model does not translate {pair}; choose from {', '.join(pairs)}.")
     args = default_arguments(data, checkpoint.settings("task"))
     args.source_lang, args.target_lang = (pair or pairs[0]).split("-", 1)
+    if (tags := checkpoint.card.languages.tags) and tags.langs:
+        args.langs, args.lang_dict = list(tags.langs), None
     task = tasks.setup_task(args)
+    require_fit(checkpoint.card, task)
     for side, words in (("encoder", task.source_dictionary), ("decoder", task.target_dictionary)):
-        if len(words) != (size := len(checkpoint.weights[f"{side}.embed_tokens.weight"])):
+        if len(words) != (
+            size := len(checkpoint.weights.get(f"{side}.embed_tokens.weight", words))
+        ):
             raise InputError(
                 f"the dictionary in {data} has {len(words)} entries and the model's has {size}; "
                 "give --data the folder that it was trained on."
             )
     return task
+
+
+def complete_card(checkpoint: Checkpoint, data: Path | None) -> None:
+    """Add what the card lacks from `data` or, failing that, from the folder it was trained on."""
+    if data is not None:
+        task, card = open_task(checkpoint, data), checkpoint.card
+        languages = card.languages if card.languages.pairs else Languages.of(task_flags(task))
+        checkpoint.card = replace(described_by(task, card), languages=languages)
+    elif not checkpoint.card.dictionaries:
+        for folder in data_folders(checkpoint.settings("task"))[:1]:
+            with suppress(InputError, OSError):
+                complete_card(checkpoint, folder)
+                print(
+                    f"note: the dictionaries come from {folder}; --data names another folder.",
+                    file=sys.stderr,
+                )
 
 
 class Record(NamedTuple):

@@ -1,11 +1,25 @@
 """Writes a result only once it is complete, and never over an input."""
 
-from collections.abc import Iterator
+import errno
+import glob
+import shutil
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from fairseq_moe.errors import InputError
+
+DRAFT = ".draft-"
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+DATA_FILES = ("dict*.txt", "*.idx", "*.bin", "*.model", "lang*.txt")
+
+
+def data_files(folder: Path | None) -> list[Path]:
+    """A data folder, and what fairseq reads in it."""
+    if folder is None:
+        return []
+    return [folder, *(path for pattern in DATA_FILES for path in folder.glob(pattern))]
 
 
 @contextmanager
@@ -18,35 +32,60 @@ def new_output(
     folder's other files stay.
     """
     if target.exists():
-        _require_replaceable(target, force, inputs, bool(folder_of))
+        require_no_input(target, inputs)
+        _require_replaceable(target, force, bool(folder_of))
     target = target.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
     # On the target's own file system, where a rename is atomic.
-    with TemporaryDirectory(
-        dir=target if target.is_dir() else target.parent, prefix=".draft-"
-    ) as scratch:
+    home, prefix = target if target.is_dir() else target.parent, f"{DRAFT}{target.name}-"
+    home.mkdir(parents=True, exist_ok=True)
+    for left_by_a_kill in home.glob(glob.escape(prefix) + 8 * "?"):
+        shutil.rmtree(left_by_a_kill)
+    with TemporaryDirectory(dir=home, prefix=prefix) as scratch:
         draft = Path(scratch, target.name)
         if folder_of:
             draft.mkdir()
-        yield draft
-        if not target.is_dir():
+        with _naming_failed_writes(target):
+            yield draft
+        if target.is_dir():
+            _move_into(target, draft, inputs, folder_of)
+        else:
             draft.replace(target)
-            return
-        for old in (file for pattern in folder_of for file in target.glob(pattern)):
-            if not (draft / old.name).exists():
-                raise InputError(
-                    f"{old} would not match the new files; remove it, or choose another folder."
-                )
-        for file in draft.iterdir():
-            file.replace(target / file.name)
 
 
-def _require_replaceable(target: Path, force: bool, inputs: tuple[Path, ...], folder: bool) -> None:
-    if any(source.exists() and target.samefile(source) for source in inputs):
+def require_no_input(target: Path, inputs: Iterable[Path]) -> None:
+    if target.exists() and any(source.exists() and target.samefile(source) for source in inputs):
         raise InputError(f"{target} is an input; choose another output.")
+
+
+def _require_replaceable(target: Path, force: bool, folder: bool) -> None:
     if target.is_dir() != folder:
         raise InputError(
             f"{target} is not a {'folder' if folder else 'file'}; choose another output."
         )
-    if not force and (not folder or any(target.iterdir())):
+    empty = folder and all(path.name.startswith(DRAFT) for path in target.iterdir())
+    if not (force or empty):
         raise InputError(f"{target} exists; add --force to replace it.")
+
+
+@contextmanager
+def _naming_failed_writes(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        # torch hides a failed write behind its failure to close the file.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if isinstance(cause, OSError) and cause.errno in NO_ROOM:
+            raise InputError(f"cannot write {target}: {cause.strerror}.") from error
+        raise
+
+
+def _move_into(target: Path, draft: Path, inputs: Iterable[Path], together: Iterable[str]) -> None:
+    for old in (file for pattern in together for file in target.glob(pattern)):
+        if not (draft / old.name).exists() and not old.name.startswith(DRAFT):
+            raise InputError(
+                f"{old} would not match the new files; remove it, or choose another folder."
+            )
+    for file in draft.iterdir():
+        require_no_input(target / file.name, inputs)
+    for file in draft.iterdir():
+        file.replace(target / file.name)

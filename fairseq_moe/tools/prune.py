@@ -9,8 +9,8 @@ from fairseq_moe.checkpoints.edits import keep_experts, undo_renormalisation
 from fairseq_moe.checkpoints.selection import TokenSample
 from fairseq_moe.errors import SettingError
 from fairseq_moe.tools.configuration import complete_settings, read_moe
-from fairseq_moe.tools.inspection import records
-from fairseq_moe.tools.output import new_output
+from fairseq_moe.tools.inspection import complete_card, records
+from fairseq_moe.tools.output import data_files, new_output
 
 PRUNABLE = ("softmax", "sigmoid", "cosine", "balanced", "expert_choice")
 
@@ -25,7 +25,7 @@ def prune(
     force: bool = False,
 ) -> None:
     """Keep, in each layer, the experts that best preserve its outputs on the data."""
-    with new_output(output, force, checkpoint) as draft:
+    with new_output(output, force, checkpoint, *data_files(data)) as draft:
         model = read_moe(checkpoint)
         args = complete_settings(model.settings())
         if args.moe_router not in PRUNABLE:
@@ -37,6 +37,7 @@ def prune(
                 f"--keep cannot be {keep}; a token visits {args.moe_top_k} of {args.moe_expert_count} experts, "
                 "so keep at least the first number and fewer than the second."
             )
+        complete_card(model, data)
         samples: dict[str, TokenSample] = defaultdict(TokenSample)
         latest = {}
         for record in records(model, data, subset, lang_pair):
@@ -48,6 +49,7 @@ def prune(
         for name, record in tqdm(latest.items(), "layers", disable=None):
             kept = samples[name].best_experts(record.layer, keep, fixed_route)
             keep_experts(model.weights, name, kept)
+            model.card = model.card.edited(f"{name} keeps the experts {kept.tolist()}")
             if fixed_route:
                 mass = record.routing.probabilities[0, kept].sum().item()
                 undo_renormalisation(model.weights, name, mass, args.moe_top_k)

@@ -7,7 +7,7 @@ from fairseq_moe.report.page import render
 from fairseq_moe.report.usage import LayerUsage
 from fairseq_moe.tools.configuration import read_moe
 from fairseq_moe.tools.inspection import records
-from fairseq_moe.tools.output import new_output
+from fairseq_moe.tools.output import data_files, new_output
 
 
 def report(
@@ -20,7 +20,7 @@ def report(
     force: bool = False,
 ) -> None:
     """Write a page, or its numbers, on how the experts are used."""
-    with new_output(output, force, checkpoint) as draft:
+    with new_output(output, force, checkpoint, *data_files(data)) as draft:
         usage: dict[str, LayerUsage] = {}
         for record in records(read_moe(checkpoint), data, subset, lang_pair):
             layer = usage.setdefault(

@@ -18,7 +18,7 @@ from benchmarks.multi30k import Corpus
 from fairseq_moe.checkpoints.file import Checkpoint
 from fairseq_moe.cli.grammar import corpus as sentences
 from fairseq_moe.errors import InputError
-from tests.commands import hydra_train
+from tests.support.commands import hydra_train
 
 SMALL = """+model.encoder_layers=2 +model.decoder_layers=2 +model.encoder_embed_dim=32
     dataset.max_tokens=400 lr_scheduler.warmup_updates=10 common.log_interval=20"""

@@ -6,7 +6,7 @@ import pytest
 
 from fairseq_moe.cli.demo import SIZES
 from fairseq_moe.cli.grammar import corpus
-from tests.commands import BIN, MOE, ROOT, TRAINING, USER_DIR
+from tests.support.commands import BIN, MOE, ROOT, TRAINING, USER_DIR
 
 
 def output_of(*command, **options):

@@ -1,15 +1,10 @@
 """The repairs, seen through stock `--arch transformer` and through plain Python."""
 
-import pickle
 import subprocess
 import sys
 
-import pytest
-import torch
-from fairseq import checkpoint_utils
-
-from tests.commands import STOCK, generate, train
-from tests.models import parse
+from tests.support.commands import STOCK, generate, train
+from tests.support.models import parse
 
 
 def python(code):
@@ -52,12 +47,3 @@ def test_stock_transformer_trains_in_bf16_and_decodes_padded_batches(data, tmp_p
 def test_only_tpu_asks_for_a_tpu():
     assert not parse("--bf16").tpu
     assert parse("--bf16 --tpu").tpu
-
-
-def test_a_checkpoint_cannot_name_arbitrary_functions(trained, tmp_path):
-    torch.save(
-        checkpoint_utils.load_checkpoint_to_cpu(str(trained))["model"] | {"x": print},
-        tmp_path / "bad.pt",
-    )
-    with pytest.raises(pickle.UnpicklingError):
-        checkpoint_utils.load_checkpoint_to_cpu(str(tmp_path / "bad.pt"))

@@ -15,7 +15,7 @@ from fairseq_moe.kernels.attention import attend
 from fairseq_moe.kernels.dropout import dropout
 from fairseq_moe.kernels.linear import grouped_linear, linear
 from fairseq_moe.kernels.vocabulary_loss import vocabulary_loss
-from tests.reference import assert_same_function, leaves
+from tests.support.reference import assert_same_function, leaves
 
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 

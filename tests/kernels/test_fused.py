@@ -14,9 +14,9 @@ from fairseq_moe import MoEConfig, MoELayer
 from fairseq_moe.errors import SettingError
 from fairseq_moe.kernels import grouped_torch, hardware
 from fairseq_moe.search.candidates import best_candidates
-from tests.commands import ROOT
-from tests.fused import check_backend, check_layer
-from tests.models import batch, build
+from tests.support.commands import ROOT
+from tests.support.fused import check_backend, check_layer
+from tests.support.models import batch, build
 
 needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
@@ -50,7 +50,9 @@ def test_triton_is_refused_without_a_gpu():
 @needs_triton
 def test_triton_kernels_in_the_interpreter():
     environment = os.environ | {"TRITON_INTERPRET": "1"}
-    subprocess.run([sys.executable, "-m", "tests.fused"], cwd=ROOT, env=environment, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "tests.support.fused"], cwd=ROOT, env=environment, check=True
+    )
 
 
 @needs_triton

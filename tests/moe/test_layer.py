@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fairseq_moe import MoEConfig, MoELayer, balance_loss, z_loss
 from fairseq_moe.errors import SettingError
 from fairseq_moe.moe import dispatch as dispatch_module
-from tests.reference import gradients, reference_expert, reference_moe
+from tests.support.reference import gradients, reference_expert, reference_moe
 
 both_dispatches = pytest.mark.parametrize("dispatch", ["sorted", "einsum"])
 half_dtypes = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

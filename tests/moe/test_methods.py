@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from fairseq_moe import Hints, MoEConfig, MoELayer, balance_loss, z_loss
-from tests.reference import reference_expert, reference_moe
+from tests.support.reference import reference_expert, reference_moe
 
 PROBABILITIES = torch.tensor([[0.5, 0.3, 0.2], [0.7, 0.1, 0.2], [0.6, 0.3, 0.1], [0.1, 0.2, 0.7]])
 

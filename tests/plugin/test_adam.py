@@ -5,8 +5,8 @@ from fairseq.trainer import Trainer
 from torch.testing import assert_close
 
 from fairseq_moe.plugin.adam import FairseqAdam
-from tests.commands import STOCK
-from tests.models import batch, build, config, sentences
+from tests.support.commands import MOE, STOCK
+from tests.support.models import batch, build, config, sentences
 
 ADAM = "--optimizer adam --lr 0.002 --adam-eps 1e-3 --weight-decay 0.1 --fp16-init-scale 4"
 
@@ -42,8 +42,9 @@ def test_fused_adam_has_the_arithmetic_and_state_of_fairseq(flags, tolerance):
 
 
 def test_only_this_model_gets_the_fused_adam():
-    for built, fused in ((build(ADAM), True), (build(ADAM, STOCK), False)):
-        trainer = Trainer(config(ADAM), built.task, built.model, built.criterion)
+    for model, fused in ((MOE, True), (STOCK, False)):
+        built = build(ADAM, model)
+        trainer = Trainer(config(ADAM, model), built.task, built.model, built.criterion)
         assert (type(trainer.optimizer) is FairseqAdam) == fused
 
 

@@ -8,8 +8,8 @@ from fairseq import metrics
 from fairseq.trainer import Trainer
 from torch.testing import assert_close
 
-from tests.commands import ROOT, generate, train
-from tests.models import batch, build, config, loss_and_gradients, sentences
+from tests.support.commands import ROOT, generate, train
+from tests.support.models import batch, build, config, loss_and_gradients, sentences
 
 STATEFUL = "--moe-balance-scope update --moe-bias-update-rate 0.01"
 

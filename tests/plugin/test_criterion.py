@@ -5,7 +5,7 @@ import torch
 from fairseq import metrics
 from torch.testing import assert_close
 
-from tests.models import PAD, batch, build, loss_and_gradients
+from tests.support.models import PAD, batch, build, loss_and_gradients
 
 
 def logged(built, *logs):

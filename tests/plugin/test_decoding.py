@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fairseq_moe.plugin import MoETransformerModel
-from tests.commands import USER_DIR, generate, run
+from tests.support.commands import USER_DIR, generate, run
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,6 @@ def test_from_pretrained(data, trained, translations, sources):
 
 def test_validate_repeats_the_loss_that_training_saw(data, trained):
     flags = f"{data} --user-dir {USER_DIR} --path {trained} --max-tokens 400 --log-format json"
-    flags += " --task translation"
     log = run("validate", flags).logs("valid")[-1]
     best = torch.load(trained, weights_only=True)["extra_state"]["val_loss"]
     assert float(log["valid_loss"]) == pytest.approx(best, abs=1e-3)

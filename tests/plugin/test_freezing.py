@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from fairseq_moe.errors import SettingError
 from fairseq_moe.kernels import frozen, hardware
 from fairseq_moe.kernels.linear import grouped_linear
-from tests.models import batch, build
+from tests.support.models import batch, build
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,8 @@ import torch
 from torch.testing import assert_close
 
 from fairseq_moe import balance_loss
-from tests.commands import MOE, STOCK
-from tests.models import PAD, batch, build, loss_and_gradients, parse, sentences
+from tests.support.commands import MOE, STOCK
+from tests.support.models import PAD, batch, build, loss_and_gradients, parse, sentences
 
 both_dispatches = pytest.mark.parametrize("dispatch", ["sorted", "einsum"])
 PRE_NORM = "--encoder-normalize-before --decoder-normalize-before"

@@ -5,7 +5,7 @@ import torch
 from fairseq import checkpoint_utils
 
 from fairseq_moe.plugin import MoETransformerModel
-from tests.commands import PAIRS, generate, hydra_train, tool, train
+from tests.support.commands import PAIRS, generate, hydra_train, tool, train
 
 TASK = f"--task translation_multi_simple_epoch --lang-pairs {PAIRS}"
 

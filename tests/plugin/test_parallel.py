@@ -13,10 +13,10 @@ from torch.testing import assert_close
 import fairseq_moe.plugin  # noqa: F401
 from fairseq_moe.cli.paths import USER_DIR
 from fairseq_moe.errors import SettingError
-from fairseq_moe.plugin.parallel.gradients import check_sharding
-from tests import faults
-from tests.commands import BIN, generate, run, run_ranks, train, training_flags
-from tests.models import config
+from fairseq_moe.plugin.hooks.sharded_gradients import check_sharding
+from tests.support import faults
+from tests.support.commands import BIN, generate, run, run_ranks, train, training_flags
+from tests.support.models import config, edited
 
 EXACT = """--dropout 0 --clip-norm 1 --lr 0.002 --adam-eps 1e-5 --moe-gate-loss-wt 0.1 --max-tokens 200
     --store-ema --ema-fp32 --ema-decay 0.5 --disable-validation"""
@@ -155,6 +155,15 @@ def test_a_resume_is_refused_if_a_rank_lacks_the_checkpoint(data, trained, tmp_p
     (tmp_path / "0/checkpoint_last.pt").symlink_to(trained)
     results = train_ranks(data, ".", 2, "", check=False, prepare=partial(faults.own_disk, tmp_path))
     assert all("is not the same on every rank" in result.output for result in results)
+
+
+def test_ranks_resume_from_files_of_their_own(data, trained, tmp_path):
+    """As under FSDP's --use-sharded-state, where their sizes differ."""
+    for rank in range(2):
+        path = tmp_path / f"checkpoint_last-shard{rank}.pt"
+        edited(trained, path, lambda state, rank=rank: state.update(more=torch.ones(99 * rank)))
+    flags = "--max-update 151 --no-save --disable-validation"
+    assert len(train_ranks(data, tmp_path, 2, flags, prepare=faults.own_file)[0].series()) == 1
 
 
 def test_a_kill_during_a_save_leaves_the_last_checkpoint_whole(data, tmp_path):

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.models import batch, build, loss_and_gradients, sentences
-from tests.searches import assert_same_hypotheses, both_searches, talkative
+from tests.support.models import batch, build, loss_and_gradients, sentences
+from tests.support.searches import assert_same_hypotheses, both_searches, talkative
 
 PLAIN = [
     "--moe-router cosine --moe-z-loss-wt 0.01",

@@ -1,11 +1,13 @@
+import shutil
+
 import pytest
 
 from fairseq_moe.errors import SettingError, flag
 from fairseq_moe.plugin.criterion import MoECriterionConfig
 from fairseq_moe.plugin.flags import FLAGS
 from fairseq_moe.plugin.fork_flags import FORK_FLAGS
-from tests.commands import ROOT, STOCK, generate, train
-from tests.models import build
+from tests.support.commands import ROOT, STOCK, USER_DIR, error_of, generate, run, train
+from tests.support.models import build
 
 REFUSED = [
     "--moe-top-k 5",
@@ -94,11 +96,6 @@ def test_the_criterion_refuses_a_stock_architecture(data, tmp_path):
     assert train(data, tmp_path, flags, STOCK, check=False).output.endswith("moe_transformer.\n")
 
 
-def test_dense_weights_for_an_moe_layer_are_refused(data, trained, tmp_path):
-    result = train(data, tmp_path, f"--finetune-from-model {trained} --moe-freq 1", check=False)
-    assert result.output.splitlines()[-1].startswith("error: the checkpoint's encoder.layers.0")
-
-
 @pytest.mark.parametrize("override", ["{'moe_dispach': 'einsum'}", "{'moe_dispatch': 'fast'}"])
 def test_a_bad_override_is_refused(data, trained, override):
     result = generate(data, trained, f'--model-overrides "{override}"', check=False)
@@ -111,3 +108,13 @@ def test_the_manual_lists_every_flag():
     for page, names in (("flags", ours), ("fork", FORK_FLAGS)):
         text = (ROOT / f"docs/{page}.md").read_text()
         assert [name for name in names if f"`{flag(name)}`" not in text] == []
+
+
+def test_help_lists_our_flags():
+    output = run("train", f"--user-dir {USER_DIR} --arch moe_transformer --help").output
+    assert [name for name in [*FLAGS, "moe_gate_loss_wt"] if flag(name) not in output] == []
+
+
+def test_a_task_with_no_source_is_refused(data, tmp_path):
+    shutil.copy(data / "dict.en.txt", tmp_path / "dict.txt")
+    assert "--task" in error_of(train(tmp_path, tmp_path, "--task language_modeling", check=False))

@@ -10,8 +10,8 @@ from fairseq import metrics
 from fairseq.trainer import Trainer
 from torch.testing import assert_close
 
-from tests.commands import MOE, STOCK, USER_DIR, generate, hydra_train, train
-from tests.models import batch, build, config
+from tests.support.commands import MOE, STOCK, USER_DIR, generate, hydra_train, train
+from tests.support.models import batch, build, config
 
 KEYS = {"moe_gate_loss", "moe_z_loss", "moe_max_load", "moe_unused", "moe_dropped", "moe_entropy"}
 PRECISIONS = ["--fp16", "--memory-efficient-fp16", "--bf16", "--memory-efficient-bf16", "--amp"]
@@ -30,6 +30,13 @@ def fp32_run(data, tmp_path_factory):
 def test_log_has_the_moe_keys_and_the_loss_falls(fp32_run):
     assert {key for key in fp32_run.logs("train_inner")[-1] if "moe" in key} == KEYS
     assert fp32_run.series()[-1] < fp32_run.series()[0] - 1
+
+
+def test_log_counts_all_parameters_and_the_active_ones(fp32_run):
+    total = sum(weight.numel() for weight in build(words=132).model.parameters())
+    idle = 2 * 2 * (2 * 32 * 48 + 32 + 48)  # Two experts in each of two layers.
+    assert f"parameters: {total:,} in all, {total - idle:,} active" in fp32_run.output
+    assert "expert model params" not in fp32_run.output
 
 
 @pytest.mark.parametrize("dispatch", ["sorted", "einsum"])

@@ -9,13 +9,12 @@ import torch
 from fairseq.token_generation_constraints import pack_constraints
 from torch.testing import assert_close
 
-from fairseq_moe.plugin.generator import FastGenerator
 from fairseq_moe.search import cache
 from fairseq_moe.search.candidates import best_candidates
 from fairseq_moe.search.rules import ban_repeats
-from tests.commands import STOCK
-from tests.models import PAD, batch, build, sentences
-from tests.searches import assert_same_hypotheses, both_searches, talkative
+from tests.support.commands import STOCK
+from tests.support.models import PAD, batch, build, sentences
+from tests.support.searches import assert_same_hypotheses, both_searches, talkative
 
 
 @pytest.mark.parametrize("seed", range(48))
@@ -105,18 +104,23 @@ def test_other_searches_stay_with_fairseq_and_treat_the_model_like_a_stock_one(o
     for built in (build("--moe-freq 0"), build("", STOCK)):
         built.model.load_state_dict(talkative("--moe-freq 0", 0, 36).model.state_dict())
         generator = built.task.build_generator([built.model], Namespace(max_len_b=12, **options))
-        assert type(generator) is not FastGenerator
+        assert not getattr(generator, "is_fast", False)
+        sample = batch()
+        if results and "diverse_beam_groups" in options:  # Have main's stock model act as PyPI's.
+            generator.search.diversity_discount, generator.search.candidate_multiple = 0, 2
+        if results and "match_source_len" in options:
+            sample["net_input"]["src_lengths"] -= 1
         torch.manual_seed(1)
         wanted = (
             pack_constraints([[torch.tensor([7, 8])]] * 5) if "constraints" in options else None
         )
-        results.append(generator.generate([built.model], batch(), constraints=wanted))
+        results.append(generator.generate([built.model], sample, constraints=wanted))
     assert_close(*([[h["tokens"] for h in found] for found in result] for result in results))
 
 
 def test_the_search_is_a_choice_and_sees_weights_that_change():
     built = build("--moe-search fairseq")
-    assert type(built.task.build_generator([built.model], Namespace())) is not FastGenerator
+    assert not built.task.build_generator([built.model], Namespace()).is_fast
 
     built, options = talkative("", 0, 5000), Namespace(max_len_b=5)
     generator = built.task.build_generator([built.model], options)

@@ -14,8 +14,8 @@ from fairseq_moe.checkpoints.edits import keep_experts
 from fairseq_moe.checkpoints.file import Checkpoint
 from fairseq_moe.checkpoints.selection import TokenSample
 from fairseq_moe.report.page import render
-from tests.commands import PAIRS, STOCK, generate, refusal, tool, train
-from tests.models import batch, logits_of
+from tests.support.commands import PAIRS, STOCK, generate, refusal, tool, train
+from tests.support.models import batch, logits_of
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +143,7 @@ def test_extracting_a_language_changes_none_of_its_translations(multilingual_dat
         atol=1e-4,
         rtol=0,
     )
-    tool(f"report {model} --json {flags} {tmp_path}/report.json")
+    assert not tool(f"report {model} --json {flags} {tmp_path}/report.json").output
     loads = json.loads((tmp_path / "report.json").read_text())["decoder.layers.1"][
         "load_by_language"
     ]
@@ -185,9 +185,11 @@ def test_bad_input_gets_one_sentence_and_no_output(
         f"upcycle {tmp_path}/other.pt": "not a fairseq checkpoint",
         f"upcycle {trained}": "has experts already",
         f"upcycle {dense} --moe-top-k 9": "--moe-top-k 9",
+        f"upcycle {dense} --moe-route-by language": "a tag for the target language",
+        f"upcycle {dense} --moe-precision int8": "--moe-precision does not apply",
         f"prune {trained} --data {data} --keep 1": "--keep cannot be 1",
         f"prune {dense} --data {data} --keep 2": "has no moe_transformer experts",
-        f"report {trained} --data {multilingual_data}": "the dictionary in",
+        f"report {trained} --data {multilingual_data}": "dict.en.txt is not the model's",
         f"report {trained} --data {data} --subset other": "other",
         f"report {trained} --data {data} --lang-pair en-fr": "does not translate en-fr",
     }.items():

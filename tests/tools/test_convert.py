@@ -12,8 +12,8 @@ from torch.testing import assert_close
 from transformers import NllbMoeConfig, NllbMoeForConditionalGeneration
 
 from fairseq_moe.checkpoints.file import Checkpoint
-from tests.commands import STOCK, refusal, tool, train
-from tests.models import PAD, batch, build, logits_of
+from tests.support.commands import STOCK, refusal, tool, train
+from tests.support.models import PAD, batch, build, logits_of
 
 PRE_NORM = "--encoder-normalize-before --decoder-normalize-before"
 

@@ -5,10 +5,12 @@ from unicodedata import normalize
 import pytest
 from fairseq.data import Dictionary
 from fairseq.data.data_utils import load_indexed_dataset
+from sacrebleu import BLEU
 
 from fairseq_moe.cli.grammar import corpus
 from fairseq_moe.cli.paths import USER_DIR
-from tests.commands import SMALL, refusal, run, tool
+from fairseq_moe.plugin import MoETransformerModel
+from tests.support.commands import SMALL, error_of, refusal, run, tool, train
 
 PAIRS = corpus({"train": 60})["train"]
 TEXT = {"en": [pair.english for pair in PAIRS], "de": [pair.german for pair in PAIRS]}
@@ -45,6 +47,7 @@ def clean(tmp_path_factory):
     "how",
     [
         {"save": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")},
+        {"save": lambda text: text.replace("\n", "\r").encode()},
         {"save": lambda text: normalize("NFD", text).encode()},
         {"save": lambda text: gzip.compress(text.rstrip("\n").encode()), "suffix": ".gz"},
         {
@@ -76,6 +79,8 @@ def test_text_comes_back_and_only_empty_training_pairs_are_dropped(tmp_path):
             {"save": lambda text: b"ok\n" + text.encode("utf-16")},
             r"line 2 of \S+text.en is not UTF-8",
         ),
+        ({"save": lambda text: text.encode("utf-16-le")}, r"line 1 of \S+text.en is not UTF-8"),
+        ({"save": lambda text: text.encode("utf-16-be")}, r"line 1 of \S+text.en is not UTF-8"),
         ({"save": lambda text: gzip.compress(text.encode())[:90], "suffix": ".gz"}, "truncated"),
         ({"text": {"en": TEXT["en"]}}, r"text.de.gz exists"),
         ({"text": {"en": [""], "de": [""]}}, "no pair"),
@@ -86,17 +91,52 @@ def test_bad_text_is_refused(tmp_path, how, message):
     assert re.search(message, refusal(flags, tmp_path / "bin"))
 
 
-@pytest.mark.parametrize("targets", ["de", "de,fr"])
-def test_the_printed_commands_train_and_score(tmp_path, targets):
-    output = tool(
-        f"{write(tmp_path / 'text')} --target-lang {targets} --destdir bin", cwd=tmp_path
-    ).output
+def printed_commands(folder, flags):
+    output = tool(f"{flags} --destdir bin", cwd=folder).output
     output = output.replace("\\\n", "").replace('"$(fairseq-moe path)"', str(USER_DIR))
     training, generating = re.findall(r"fairseq-(?:train|generate) (.*)", output)
-    run("train", f"{training} {SMALL} --max-update 1 --num-workers 0", cwd=tmp_path)
-    result = run("generate", f"{generating} --max-len-b 3", cwd=tmp_path)
-    assert [text for (text,) in result.rows("T")] == TEXT["de"]
-    assert "BLEU = " in result.output.splitlines()[-1]
+    return f"{training} {SMALL} --num-workers 0 --no-epoch-checkpoints", generating
+
+
+@pytest.mark.parametrize("targets", ["de", "de,fr", "zh"])
+def test_the_printed_commands_and_the_hub_give_the_score_of_sacrebleu(tmp_path, targets):
+    """The test set has characters that training has not seen."""
+    target = targets[:2]
+    chinese = [
+        re.sub(r"\S+ ?", lambda w: chr(0x4E00 + sum(w[0].strip().encode())), s) for s in TEXT["de"]
+    ]
+    text = TEXT | {"zh": chinese}
+    test = {language: [f"{line} 🙂Ω" for line in lines[:19]] for language, lines in text.items()}
+    write(tmp_path / "test", test)
+    flags = f"{write(tmp_path / 'text', text)} --testpref test/text --target-lang {targets}"
+    training, generating = printed_commands(tmp_path, flags)
+    quick = "--warmup-updates 5 --lr 0.02 --max-epoch 40 --disable-validation --save-interval 40"
+    run("train", f"{training} {quick}", cwd=tmp_path)
+    result = run("generate", generating, cwd=tmp_path)
+    assert result.rows("S")[0][0].endswith(test["en"][0])
+    assert [line for (line,) in result.rows("T")] == test[target]
+
+    hub = MoETransformerModel.from_pretrained(f"{tmp_path}/checkpoints", "checkpoint_last.pt")
+    score = BLEU(trg_lang=target).corpus_score(
+        hub.translate(test["en"], target_lang=target), [test[target]]
+    )
+    assert score.score > 1 and result.output.endswith(f"{score}\n")
+
+
+def test_a_long_validation_line_is_known_before_training(tmp_path):
+    write(tmp_path / "long", {language: ["a dog", "x " * 1200] for language in ("en", "de")})
+    flags = (
+        f"{write(tmp_path / 'text')} --validpref long/text --testpref long/text --target-lang de"
+    )
+    training, generating = printed_commands(tmp_path, flags)
+    for limits, fix in (
+        ("", "sentence 2 of the valid set"),
+        ("--max-source-positions 9999 --max-target-positions 9999", "--max-tokens-valid"),
+    ):
+        result = train(tmp_path / "bin", tmp_path, limits, check=False)
+        assert fix in error_of(result) and "begin training" not in result.output
+    run("train", f"{training} --max-update 1", cwd=tmp_path)
+    assert len(run("generate", f"{generating} --max-len-b 2", cwd=tmp_path).translations) == 2
 
 
 def test_force_leaves_no_old_data_beside_a_new_dictionary(tmp_path):

@@ -93,8 +93,7 @@ class Decoder(Stack, FairseqIncrementalDecoder):
         """The last words (T) of hypotheses of one length -> (T, D)"""
         if self.embed_positions is None:
             return self.embed(words, None)
-        any_words = words[:1, None].expand(1, length)
-        return self.embed(words, self.embed_positions(any_words, incremental_state={})[:, -1])
+        return self.embed(words, self.embed_positions(words.new_full((1,), length - 1), length))
 
     def project(self, x: Tensor) -> Tensor:
         return x if self.project_out_dim is None else self.project_out_dim(x)

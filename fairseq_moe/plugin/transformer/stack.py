@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from fairseq.distributed import fsdp_wrap
-from fairseq.modules import LayerNorm, PositionalEmbedding
+from fairseq.modules import LayerNorm
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -19,6 +19,7 @@ from fairseq_moe.plugin.flags import ExpertPlan
 from fairseq_moe.plugin.transformer.basics import Dropout
 from fairseq_moe.plugin.transformer.layer import Context, Layer, LayerOutput
 from fairseq_moe.plugin.transformer.layout import Layout
+from fairseq_moe.plugin.transformer.positions import LearnedPositions, SinusoidalPositions
 from fairseq_moe.search.cache import LayerCache
 
 
@@ -51,13 +52,11 @@ class Stack(Unquantisable):
 
         self.embed_tokens = embed_tokens
         self.embed_scale = 1.0 if cfg.no_scale_embedding else width**0.5
-        self.embed_positions = None
-        if not cfg.no_token_positional_embeddings:
-            self.embed_positions = PositionalEmbedding(
-                max_length, width, self.padding_idx, sizes.learned_pos
-            )
-            for marker in self.embed_positions.buffers():
-                marker.zero_()  # fairseq would save uninitialised memory.
+        self.embed_positions: nn.Module | None = None
+        if sizes.learned_pos and not cfg.no_token_positional_embeddings:
+            self.embed_positions = LearnedPositions(max_length, width)
+        elif not (cfg.no_token_positional_embeddings or cfg.no_sinusoids):
+            self.embed_positions = SinusoidalPositions(max_length, width)
         self.layernorm_embedding = (
             LayerNorm(width, export=cfg.export) if cfg.layernorm_embedding else None
         )
@@ -94,9 +93,11 @@ class Stack(Unquantisable):
 
     def embed_batch(self, tokens: Tensor, layout: Layout) -> Tensor:
         """(B, L) -> (T, D)"""
-        pack = layout.pack
-        positions = None if self.embed_positions is None else pack(self.embed_positions(tokens))
-        return self.embed(pack(tokens), positions)
+        positions = None
+        if self.embed_positions is not None:
+            places = layout.pack(tokens.ne(self.padding_idx).cumsum(1) - 1)
+            positions = self.embed_positions(places, layout.length)
+        return self.embed(layout.pack(tokens), positions)
 
     def hints(self, ids: Tensor, layout: Layout, key: Tensor | None) -> Hints:
         """`key` is each sentence's language (B) or summary (B, D), or None to route by token."""

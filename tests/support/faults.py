@@ -4,17 +4,19 @@ import os
 import shutil
 import signal
 from itertools import count
+from pathlib import Path
 
 import torch
 from fairseq.tasks import FairseqTask
+from fairseq.trainer import Trainer
 
-from fairseq_moe.compat.patching import around
+from benchmarks.harness import intercept
 
 
 def _on_third_step(action):
     calls = count(1)
 
-    @around(FairseqTask, "train_step")
+    @intercept(FairseqTask, "train_step")
     def _(step, task, **arguments):
         return action(step, task, arguments) if next(calls) == 3 else step(task, **arguments)
 
@@ -58,7 +60,7 @@ def everything_to_expert_0(rank):
 
 
 def report_batches(rank):
-    @around(FairseqTask, "train_step")
+    @intercept(FairseqTask, "train_step")
     def _(step, task, **arguments):
         if not arguments["ignore_grad"]:
             print("SENTENCES", *arguments["sample"]["id"].tolist(), flush=True)
@@ -68,7 +70,7 @@ def report_batches(rank):
 def report_traffic(rank):
     for name in ("all_reduce", "all_to_all_single"):
 
-        @around(torch.distributed, name)
+        @intercept(torch.distributed, name)
         def _(send, tensor, *args, name=name, **kwargs):
             print("SENT", name, tensor.dtype, tensor.numel(), flush=True)
             return send(tensor, *args, **kwargs)
@@ -77,7 +79,7 @@ def report_traffic(rank):
 def autocast_and_report_traffic(rank):
     report_traffic(rank)
 
-    @around(FairseqTask, "train_step")
+    @intercept(FairseqTask, "train_step")
     def _(step, task, **arguments):
         with torch.autocast("cpu", torch.bfloat16):
             return step(task, **arguments)
@@ -86,3 +88,11 @@ def autocast_and_report_traffic(rank):
 def own_disk(folder, rank):
     (folder / str(rank)).mkdir(exist_ok=True)
     os.chdir(folder / str(rank))
+
+
+def killed_before_a_rename():
+    Path.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+
+
+def own_file(rank):
+    Trainer.checkpoint_suffix = f"-shard{rank}"

@@ -12,7 +12,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 USER_DIR = ROOT / "user_dir"
 BIN = Path(sys.executable).parent
 
@@ -48,6 +48,11 @@ class Result:
         """The fields of fairseq-generate's lines with that prefix, by sentence."""
         rows = [line.split("\t") for line in self.output.splitlines() if line[:2] == f"{prefix}-"]
         return [row[1:] for row in sorted(rows, key=lambda row: int(row[0][2:]))]
+
+    @property
+    def texts(self):
+        """The translations, with their pieces joined."""
+        return [text for _, text in self.rows("D")]
 
     @property
     def translations(self):
@@ -152,3 +157,16 @@ def refusal(flags, output):
     (line,) = result.output.splitlines()
     assert line.startswith("error: ")
     return line
+
+
+def error_of(result):
+    """The sentence with which a fairseq command has stopped."""
+    last_line = result.output.splitlines()[-1]
+    assert result.code == 1 and last_line.startswith("error: "), result.output[-2000:]
+    assert "Traceback" not in result.output
+    return last_line
+
+
+def interactive(data, checkpoint, lines, flags="", **options):
+    flags = f"{data} --user-dir {USER_DIR} --path {checkpoint} --max-len-b 30 {flags}"
+    return run("interactive", flags, stdin="".join(f"{line}\n" for line in lines), **options)

@@ -7,7 +7,7 @@ import torch
 from fairseq_moe import MoEConfig, MoELayer
 from fairseq_moe.kernels.fused import fused_linear, group_ends
 from fairseq_moe.kernels.linear import grouped_linear
-from tests.reference import assert_same_function, leaves, reference_moe
+from tests.support.reference import assert_same_function, leaves, reference_moe
 
 SIZES = [0, 1, 7, 0, 9, 150, 0]
 

@@ -8,20 +8,19 @@ from fairseq.sequence_generator import SequenceGenerator
 from fairseq.trainer import Trainer
 
 from fairseq_moe.compat.patching import Function, around
+from fairseq_moe.plugin.hooks.sharded_gradients import groups_of
 from fairseq_moe.plugin.model import is_ours
-from fairseq_moe.plugin.parallel.gradients import groups_of
 
 
-def _end_the_job_when_memory_runs_out(
-    step: Function, trainer: Any, batches: Any, raise_oom: bool = False
-) -> Any:
+def _end_the_job_when_memory_runs_out(step: Function, trainer: Any, *arguments: Any) -> Any:
     """fairseq would skip or repeat the batch on that rank alone."""
+    batches, raise_oom = arguments
     together = trainer.data_parallel_world_size > 1 and is_ours(trainer.get_model())
     return step(trainer, batches, raise_oom or together)
 
 
-around(Trainer, "train_step")(_end_the_job_when_memory_runs_out)
-around(Trainer, "valid_step")(_end_the_job_when_memory_runs_out)
+_in_training = around(Trainer, "train_step")(_end_the_job_when_memory_runs_out)
+_in_validation = around(Trainer, "valid_step")(_end_the_job_when_memory_runs_out)
 
 
 @around(SequenceGenerator, "generate")

@@ -5,19 +5,23 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from unicodedata import normalize
 
 from fairseq_moe.errors import InputError
+from fairseq_moe.text.pieces import normalise
 
 
 def sentences(path: Path) -> Iterator[str]:
-    """Only a line feed ends a sentence. Any other run of white space becomes one space."""
+    """A line feed ends a sentence. So does a carriage return, in a file with no other line end."""
     number = 0
     try:
         with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-            for number, line in enumerate(file, 1):  # noqa: B007
-                yield " ".join(normalize("NFC", line.decode("utf-8-sig")).split())
-    except UnicodeDecodeError as error:
+            for number, line in enumerate(file, 1):
+                if b"\0" in line:
+                    raise UnicodeError  # UTF-16 and UTF-32 with no byte-order mark would decode.
+                alone = number == 1 and not file.peek(1)
+                for sentence in line.splitlines() if alone else [line]:
+                    yield normalise(sentence.decode())
+    except UnicodeError as error:
         raise InputError(
             f"line {number} of {path} is not UTF-8; save the file as UTF-8."
         ) from error

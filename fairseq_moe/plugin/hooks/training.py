@@ -1,18 +1,22 @@
 """Hooks into fairseq's trainer, which act for `moe_transformer` alone."""
 
+import logging
 from typing import Any
 
+import numpy as np
+from fairseq import utils
 from fairseq.trainer import Trainer
 
 from fairseq_moe.compat.patching import Function, around
 from fairseq_moe.errors import SettingError, flag
 from fairseq_moe.kernels.memory import keep_freed_memory
-from fairseq_moe.plugin import adam
 from fairseq_moe.plugin.criterion import NAME, MoECriterion, MoECriterionConfig
 from fairseq_moe.plugin.freezing import refuse_decoding_precision
+from fairseq_moe.plugin.hooks.sharded_gradients import check_sharding, groups_of
 from fairseq_moe.plugin.model import has_experts, is_ours
-from fairseq_moe.plugin.parallel.gradients import check_sharding, groups_of
 from fairseq_moe.plugin.statistics import FIRST_LOAD, LOAD
+
+logger = logging.getLogger(__name__)
 
 
 @around(Trainer, "__init__")
@@ -23,8 +27,7 @@ def _check_before_training(
     task: Any,
     model: Any,
     criterion: Any,
-    *args: Any,
-    **kwargs: Any,
+    *rest: Any,
 ) -> None:
     """The trainer is the first to see model and criterion together, with or without hydra."""
     if has_experts(model):
@@ -35,41 +38,67 @@ def _check_before_training(
         refuse_decoding_precision(model)
     if groups_of(model):
         check_sharding(cfg)
-    init(trainer, cfg, task, model, criterion, *args, **kwargs)
+    init(trainer, cfg, task, model, criterion, *rest)
     if is_ours(model):
         # One flat vector of optimiser state could not be resumed on another layout.
         trainer.cfg.common.fp16_no_flatten_grads = True
+        logger.info(
+            "parameters: {:,} in all, {:,} active for a token".format(*model.parameter_counts())
+        )
+        _check_validation_sets(trainer)
 
 
 @around(Trainer, "_build_optimizer")
-def _speed_up_updates(build: Function, trainer: Any) -> None:
+def _check_the_optimiser(build: Function, trainer: Any) -> None:
     build(trainer)
     if groups_of(trainer.get_model()) and not trainer.optimizer.supports_flat_params:
         raise SettingError(
             "this --optimizer mixes the experts' statistics, which --moe-expert-parallel-size "
             "keeps apart; use an element-wise one, such as adam."
         )
-    if is_ours(trainer.get_model()):
-        adam.fuse(trainer.optimizer)
-        if not trainer.cuda:
-            keep_freed_memory()
+    if is_ours(trainer.get_model()) and not trainer.cuda:
+        keep_freed_memory()
 
 
 @around(Trainer, "_reduce_and_log_stats")
 def _update_balance_state(
     reduce: Function,
     trainer: Any,
-    logs: list[dict[str, Any]],
+    logging_outputs: list[dict[str, Any]],
     sample_size: Any,
-    grad_norm: Any = None,
+    grad_norm: Any,
 ) -> Any:
     """Only a successful update comes here with a norm, and its logs are summed over the ranks."""
     model = trainer.get_model()
     if grad_norm is not None and has_experts(model) and model.plan.moe.keeps_balance_state:
-        loads: list[Any] = [sum(log[key] for log in logs) for key in (LOAD, FIRST_LOAD)]
+        loads: list[Any] = [sum(log[key] for log in logging_outputs) for key in (LOAD, FIRST_LOAD)]
         for layer, load, first_load in zip(model.moe_layers(), *loads, strict=True):
             layer.router.balance.update(load, first_load)
-    return reduce(trainer, logs, sample_size, grad_norm)
+    return reduce(trainer, logging_outputs, sample_size, grad_norm)
+
+
+def _check_validation_sets(trainer: Any) -> None:
+    """fairseq would find a sentence that is too long after an epoch, before it has saved."""
+    settings = trainer.cfg.dataset
+    for subset in () if settings.disable_validation else settings.valid_subset.split(","):
+        if subset not in trainer.task.datasets:
+            continue
+        data = trainer.task.dataset(subset)
+        limits = utils.resolve_max_positions(
+            trainer.task.max_positions(), trainer.get_model().max_positions()
+        )
+        kept, too_long = data.filter_indices_by_size(np.arange(len(data)), limits)
+        if len(too_long) and not settings.skip_invalid_size_inputs_valid_test:
+            raise SettingError(
+                f"sentence {too_long[0] + 1} of the {subset} set has {data.num_tokens(too_long[0]):,} "
+                "tokens; raise --max-source-positions and --max-target-positions, or add "
+                "--skip-invalid-size-inputs-valid-test."
+            )
+        longest = max(map(data.num_tokens, kept), default=0)
+        if longest > (settings.max_tokens_valid or longest):
+            raise SettingError(
+                f"a sentence of the {subset} set has {longest:,} tokens; raise --max-tokens-valid."
+            )
 
 
 def _check_criterion(model: Any, criterion: Any) -> None:

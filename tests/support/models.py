@@ -1,5 +1,6 @@
 """Builds models, criteria and batches in this process, from real command-line flags."""
 
+import os
 import shlex
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq.tasks.translation import TranslationConfig, TranslationTask
 
 import fairseq_moe.plugin  # noqa: F401
-from tests.commands import MOE
+from tests.support.commands import MOE
 
 PAD, EOS = 1, 2
 
@@ -24,7 +25,7 @@ def dictionary(words=36):
 
 
 def parse(flags="", model=MOE):
-    words = shlex.split(f"data {model} --dropout 0 {flags}")
+    words = shlex.split(f"data --save-dir {os.devnull} {model} --dropout 0 {flags}")
     return options.parse_args_and_arch(options.get_training_parser(), words)
 
 
@@ -40,8 +41,8 @@ def build(flags="", model=MOE, seed=0, words=36):
     )
 
 
-def config(flags=""):
-    return convert_namespace_to_omegaconf(parse(flags))
+def config(flags="", model=MOE):
+    return convert_namespace_to_omegaconf(parse(flags, model))
 
 
 def sentences(count=5, seed=0, longest=9, words=36):
@@ -74,3 +75,16 @@ def logits_of(checkpoint, sample, task=None):
     """At the real target positions, from the model as fairseq loads it."""
     (model,), _ = checkpoint_utils.load_model_ensemble([str(checkpoint)], task=task)
     return model.eval()(**sample["net_input"])[0][sample["target"] != PAD]
+
+
+def edited(source, target, edit):
+    """A copy of a checkpoint file, after `edit` has changed its raw contents."""
+    state = torch.load(source, weights_only=True)
+    edit(state)
+    torch.save(state, target)
+    return target
+
+
+def as_of_0_1_0(state):
+    del state["task_state"]["fairseq_moe"]
+    state["model"]["encoder.embed_positions._float_tensor"] = torch.zeros(1)

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -11,8 +10,9 @@ from fairseq import checkpoint_utils
 from fairseq.trainer import Trainer
 from torch import Tensor
 
+from fairseq_moe.compat.loading import editing
 from fairseq_moe.compat.patching import Function, around
-from fairseq_moe.plugin.parallel.gradients import groups_of
+from fairseq_moe.plugin.hooks.sharded_gradients import groups_of
 from fairseq_moe.plugin.state import adapt_state
 
 logger = logging.getLogger(__name__)
@@ -41,11 +41,11 @@ def _convert_experts(
 
 
 @around(checkpoint_utils, "save_checkpoint")
-def _gather_and_save(save: Function, cfg: Any, trainer: Any, *args: Any) -> Any:
+def _gather_and_save(save: Function, cfg: Any, trainer: Any, *rest: Any) -> Any:
     """The last step of a save that every rank reaches."""
     groups = groups_of(trainer.get_model())
     if groups is None or cfg.no_save or groups.replicas.rank() > 0:
-        return save(cfg, trainer, *args)
+        return save(cfg, trainer, *rest)
 
     def gather(shard: Tensor) -> Tensor:
         if groups.shards.rank() > 0:
@@ -61,33 +61,38 @@ def _gather_and_save(save: Function, cfg: Any, trainer: Any, *args: Any) -> Any:
     trainer.consolidate_optimizer()
     state = trainer.state_dict()
     _convert_experts(state, trainer.get_model(), gather)
-    with patch.object(trainer, "state_dict", lambda: state):
-        return save(cfg, trainer, *args)
+    trainer.gathered_state = state
+    try:
+        return save(cfg, trainer, *rest)
+    finally:
+        del trainer.gathered_state
+
+
+@around(Trainer, "state_dict")
+def _save_what_was_gathered(state_dict: Function, trainer: Any) -> dict[str, Any]:
+    return getattr(trainer, "gathered_state", None) or state_dict(trainer)
 
 
 @around(Trainer, "save_checkpoint")
-def _skip_the_crash_dump(save: Function, trainer: Any, filename: str, extra_state: dict) -> None:
+def _skip_the_crash_dump(save: Function, trainer: Any, filename: str, extra_state: dict) -> Any:
     if groups_of(trainer.get_model()) and filename.endswith("crash.pt"):
         logger.warning("not writing crash.pt: the other ranks' experts cannot be gathered now")
-    else:
-        save(trainer, filename, extra_state)
+        return None
+    return save(trainer, filename, extra_state)
 
 
 @around(Trainer, "load_checkpoint")
-def _slice_and_load(load: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def _slice_and_load(load: Function, trainer: Any, *rest: Any) -> Any:
     model = trainer.get_model()
     if (groups := groups_of(model)) is None:
-        return load(trainer, *args, **kwargs)
-    read = torch.load
+        return load(trainer, *rest)
 
     def own_shard(whole: Tensor) -> Tensor:
         return whole.chunk(groups.shards.size())[groups.shards.rank()].clone()
 
-    def read_own_shards(file: Any, **options: Any) -> dict[str, Any]:
-        state = read(file.name, mmap=True, **options)  # The other shards are never paged in.
+    def keep_own_shards(state: dict[str, Any]) -> None:
         adapt_state(model, state["model"])
         _convert_experts(state, model, own_shard)
-        return state
 
-    with patch.object(torch, "load", read_own_shards):
-        return load(trainer, *args, **kwargs)
+    with editing(keep_own_shards, mapped=True):  # The other shards are never paged in.
+        return load(trainer, *rest)

@@ -1,10 +1,11 @@
 """Runs the fast search beside fairseq's own."""
 
 import torch
+from fairseq.sequence_generator import SequenceGenerator
 from torch.testing import assert_close
 
-from fairseq_moe.plugin.generator import FastGenerator
-from tests.models import EOS, build
+from fairseq_moe.plugin.generator import MoEGenerator
+from tests.support.models import EOS, build
 
 
 def talkative(flags, seed, words):
@@ -20,8 +21,8 @@ def talkative(flags, seed, words):
 def both_searches(builts, options, sample, **arguments):
     models, task = [built.model for built in builts], builts[0].task
     fast = task.build_generator(models, options)
-    stock = task.build_generator(models, options, seq_gen_cls=StockGenerator)
-    assert type(fast) is FastGenerator
+    stock = task.build_generator(models, options, seq_gen_cls=SequenceGenerator)
+    assert type(fast) is MoEGenerator and fast.is_fast
     return [generator.generate(models, sample, **arguments) for generator in (fast, stock)]
 
 
@@ -30,7 +31,3 @@ def assert_same_hypotheses(actual, expected):
         assert [h["tokens"].tolist() for h in ours] == [h["tokens"].tolist() for h in theirs]
         for key in ("score", "positional_scores"):
             assert_close([h[key] for h in ours], [h[key] for h in theirs], atol=1e-4, rtol=1e-5)
-
-
-class StockGenerator(FastGenerator.__base__):
-    """A subclass is never upgraded."""

@@ -40,16 +40,14 @@ def check_sharding(cfg: Any) -> None:
 
 
 @around(models, "DistributedFairseqModel")
-def _wrap_all_but_the_shards(
-    wrap: Function, args: Any, model: Any, *others: Any, **kwargs: Any
-) -> Any:
+def _wrap_all_but_the_shards(wrap: Function, args: Any, model: Any, *rest: Any) -> Any:
     if not is_ours(model):
-        return wrap(args, model, *others, **kwargs)
+        return wrap(args, model, *rest)
     if model.encoder.layerdrop or model.decoder.layerdrop:
         args.find_unused_parameters = True
     shards = [name for name, p in model.named_parameters() if hasattr(p, "expert")]
     model._ddp_params_and_buffers_to_ignore = shards
-    wrapped = wrap(args, model, *others, **kwargs)
+    wrapped = wrap(args, model, *rest)
     if isinstance(legacy := wrapped.module, LegacyDistributedDataParallel):
         # It sends its whole buffer, which it sizes for the shards too.
         shared = sum(p.numel() for p in model.parameters() if not hasattr(p, "expert"))

@@ -1,0 +1,54 @@
+"""The card: what a checkpoint says about itself, beside its weights and fairseq's settings."""
+
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from fairseq_moe.text.dictionaries import Dictionaries, write_dictionary
+from fairseq_moe.text.languages import Languages, Tags
+from fairseq_moe.text.pieces import PIECES_FILE, Tokeniser
+
+# In a checkpoint's "task_state", which fairseq saves, and hands to the task before it builds a model.
+KEY = "fairseq_moe"
+FORMAT = 2
+
+
+@dataclass(frozen=True)
+class Card:
+    lineage: tuple[str, ...] = field(default_factory=lambda: (uuid4().hex,))
+    """The run that it descends from, then each edit that has rearranged its weights since."""
+    languages: Languages = field(default_factory=Languages)
+    dictionaries: Dictionaries | None = field(default=None, repr=False)
+    tokeniser: Tokeniser | None = None
+
+    def edited(self, how: str) -> "Card":
+        return replace(self, lineage=(*self.lineage, how))
+
+    def to_plain(self) -> dict[str, Any]:
+        # One string a dictionary, since the safe unpickler is slow for each object.
+        texts = {symbols: "\n".join(symbols) for symbols in self.dictionaries or ()}
+        return {
+            "format": FORMAT,
+            "lineage": self.lineage,
+            "languages": asdict(self.languages),
+            "dictionaries": self.dictionaries and [texts[side] for side in self.dictionaries],
+            "tokeniser": self.tokeniser and asdict(self.tokeniser),
+        }
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Card":
+        languages, texts = plain["languages"], plain["dictionaries"]
+        return cls(
+            plain["lineage"],
+            Languages(**languages | {"tags": languages["tags"] and Tags(**languages["tags"])}),
+            texts and Dictionaries(*(tuple(text.split("\n")) for text in texts)),
+            plain["tokeniser"] and Tokeniser(**plain["tokeniser"]),
+        )
+
+    def write_folder(self, folder: Path, source: str, target: str) -> None:
+        """A data folder for these languages, with no sentences in it."""
+        for language, symbols in zip((source, target), self.dictionaries or (), strict=False):
+            write_dictionary(symbols, folder / f"dict.{language}.txt")
+        if self.tokeniser:
+            (folder / PIECES_FILE).write_bytes(self.tokeniser.model)

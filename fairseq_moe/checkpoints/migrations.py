@@ -1,0 +1,61 @@
+"""Brings a checkpoint of an earlier release into today's format, in memory."""
+
+from argparse import Namespace
+from hashlib import sha256
+from pathlib import Path, PurePath
+from typing import Any
+
+from fairseq_moe.checkpoints.card import FORMAT, KEY, Card
+from fairseq_moe.errors import InputError
+from fairseq_moe.text.languages import Languages
+
+State = dict[str, Any]
+
+# PyPI's fairseq saves this beside sinusoidal positions, and its main does not. It holds nothing.
+MARKER = ".embed_positions._float_tensor"
+
+
+def settings_of(state: State, group: str) -> dict[str, Any]:
+    """A live view: the command line saves some groups as a Namespace, and hydra as a dict."""
+    values = state["cfg"].get(group) if state.get("cfg") else state.get("args")
+    return vars(values) if isinstance(values, Namespace) else values or {}
+
+
+def is_ours(state: State) -> bool:
+    return "moe_router" in settings_of(state, "model")
+
+
+def migrate(state: State, path: Path) -> None:
+    saved = (state.get("task_state") or {}).get(KEY)
+    if saved and saved["format"] > FORMAT:
+        raise InputError(f"{path} was written by a later fairseq-moe; upgrade the package.")
+    if saved or not is_ours(state):
+        return
+    state["task_state"] = (state.get("task_state") or {}) | {KEY: card_of(state).to_plain()}
+    if _learnt_without_positions(state):
+        settings_of(state, "model")["moe_no_sinusoids"] = True
+    for key in [key for key in state["model"] if key.endswith(MARKER)]:
+        del state["model"][key]
+
+
+def card_of(state: State) -> Card:
+    """For a checkpoint without one, as much as its settings tell."""
+    if saved := (state.get("task_state") or {}).get(KEY):
+        return Card.from_plain(saved)
+    model, task = settings_of(state, "model"), settings_of(state, "task")
+    start = settings_of(state, "checkpoint").get("finetune_from_model") or (
+        settings_of(state, "common").get("seed"),
+        PurePath(str(task.get("data"))).name,
+    )
+    run = start, model.get("moe_router"), model.get("moe_route_by")
+    return Card((sha256(repr(run).encode()).hexdigest()[:32],), Languages.of(task))
+
+
+def _learnt_without_positions(state: State) -> bool:
+    """On fairseq's main, 0.1.0 zeroed the sinusoids. An upcycled or imported model has not learnt."""
+    model = settings_of(state, "model")
+    sinusoidal = not model.get("no_token_positional_embeddings") and not (
+        model.get("encoder_learned_pos") and model.get("decoder_learned_pos")
+    )
+    on_main = not any(key.endswith(MARKER) for key in state["model"])
+    return sinusoidal and on_main and bool(settings_of(state, "optimizer"))

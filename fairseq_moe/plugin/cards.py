@@ -1,0 +1,94 @@
+"""A model's card beside a live fairseq task: checking the one against the other, and filling it."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fairseq import utils
+
+from fairseq_moe.checkpoints.card import KEY, Card
+from fairseq_moe.errors import InputError
+from fairseq_moe.text.dictionaries import Dictionaries, first_difference
+from fairseq_moe.text.languages import Languages
+from fairseq_moe.text.pieces import Tokeniser
+
+
+def task_flags(task: Any) -> dict[str, Any]:
+    """With the languages that the task has worked out for itself."""
+    if hasattr(task, "data_manager"):
+        return vars(task.args) | {"langs": task.langs, "lang_pairs": task.lang_pairs}
+    settings = task.cfg if task.cfg is not None else getattr(task, "args", None)
+    return {key: getattr(settings, key, None) for key in ("data", "source_lang", "target_lang")}
+
+
+def data_folders(flags: dict[str, Any]) -> list[Path]:
+    return [Path(path) for path in utils.split_paths(str(flags.get("data") or "")) if path]
+
+
+def tokeniser_for(card: Card | None, flags: dict[str, Any]) -> Tokeniser | None:
+    """The model's own or, for one that has none, that of the data."""
+    found = map(Tokeniser.of_folder, data_folders(flags)[:1])
+    return (card and card.tokeniser) or next(found, None)
+
+
+def loaded_card(task: Any) -> Card | None:
+    """That of the checkpoint which fairseq is loading with this task."""
+    plain = task.state_dict().get(KEY)
+    return plain and Card.from_plain(plain)
+
+
+def require_fit(card: Card, task: Any) -> None:
+    if card.dictionaries is None:
+        return
+    for side, data, model in zip(
+        Dictionaries._fields, _dictionaries(task), card.dictionaries, strict=True
+    ):
+        if difference := first_difference(data, model):
+            raise InputError(
+                f"the dictionary {_dictionary_path(task, side)} is not the model's: {difference}; "
+                "use data that was binarised with the model's dictionary."
+            )
+
+
+def described_by(task: Any, card: Card) -> Card:
+    """`card`, with what it lacks taken from a task that fits it."""
+    require_fit(card, task)
+    flags = task_flags(task)
+    _require_one_dictionary(data_folders(flags))
+    return replace(card, dictionaries=_dictionaries(task), tokeniser=tokeniser_for(card, flags))
+
+
+def trained_on(task: Any, card: Card) -> Card:
+    languages = Languages.of(task_flags(task)).trained_after(card.languages)
+    return replace(described_by(task, card), languages=languages)
+
+
+def wordless_ids(task: Any) -> list[int]:
+    """The source symbols of a blank line: padding, its end, and any language tag."""
+    words, tags = task.source_dictionary, Languages.of(task_flags(task)).tags
+    symbols = map(tags.symbol, tags.langs) if tags and tags.langs else ()
+    return [words.pad(), words.eos(), *map(words.index, symbols)]
+
+
+def _dictionaries(task: Any) -> Dictionaries:
+    return Dictionaries(
+        tuple(task.source_dictionary.symbols), tuple(task.target_dictionary.symbols)
+    )
+
+
+def _dictionary_path(task: Any, side: str) -> str:
+    flags = task_flags(task)
+    language = flags[f"{side}_lang"] or getattr(task, f"{side}_langs", [side])[0]
+    in_folder = Path(*data_folders(flags)[:1], f"dict.{language}.txt")
+    return flags.get("fixed_dictionary") or flags.get(f"{side}_dict") or str(in_folder)
+
+
+def _require_one_dictionary(folders: list[Path]) -> None:
+    """fairseq reads each shard of the data with the first one's dictionaries."""
+
+    def symbols(path: Path) -> list[bytes]:
+        return [line.rpartition(b" ")[0] for line in path.read_bytes().splitlines()]
+
+    for other in (path for folder in folders[1:] for path in folder.glob("dict.*.txt")):
+        if (first := folders[0] / other.name).is_file() and symbols(first) != symbols(other):
+            raise InputError(f"the dictionary {other} is not {first}; binarise both with one.")

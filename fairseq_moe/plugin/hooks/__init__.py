@@ -1,0 +1,1 @@
+"""The patches that act for our models alone."""

@@ -1,0 +1,151 @@
+"""Completes a command's flags from the checkpoint that it starts from."""
+
+import sys
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from fairseq import options, tasks, utils
+from fairseq.criterions import CRITERION_REGISTRY
+from fairseq.models import ARCH_MODEL_REGISTRY
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from fairseq_moe.checkpoints.file import Checkpoint
+from fairseq_moe.compat.patching import Function, around
+from fairseq_moe.errors import SettingError
+from fairseq_moe.plugin import criterion, task_settings
+from fairseq_moe.plugin.inheritance import LENGTH_LIMITS, inherit
+from fairseq_moe.plugin.model import MoETransformerModel
+from fairseq_moe.plugin.settings import as_namespace, store
+
+LAST = "checkpoint_last.pt"
+PEEKED = {
+    "--save-dir": "checkpoints",
+    "--restore-file": LAST,
+    "--checkpoint-suffix": "",
+    **dict.fromkeys(("--finetune-from-model", "--continue-once", "--path", "--user-dir")),
+}
+
+
+@around(options, "parse_args_and_arch")
+def _complete_the_flags(
+    parse: Function,
+    parser: ArgumentParser,
+    input_args: list[str] | None,
+    parse_known: bool,
+    suppress_defaults: bool,
+    modify_parser: Function | None,
+) -> Any:
+    if suppress_defaults:  # fairseq then calls this again, with them.
+        return parse(parser, input_args, parse_known, suppress_defaults, modify_parser)
+    words = sys.argv[1:] if input_args is None else input_args
+    if "--is-moe" in words:
+        raise SettingError(
+            "--is-moe of Meta's fork is not needed, as a checkpoint is one file; drop it."
+        )
+    peeked, known = _peek(words), {action.dest for action in parser._actions}
+    training = "max_update" in known
+    if training and _names_ours(peeked.arch) and {"-h", "--help"} & set(words):
+        _add_our_flags(parser)
+    path = _start_of_training(peeked) if training else _first_model(peeked)
+    if (checkpoint := _read_if_ours(path, peeked.arch if training else None)) is None:
+        return parse(parser, input_args, parse_known, suppress_defaults, modify_parser)
+
+    model = inherit(_said_model_flags(words), checkpoint, Path(str(path))) if training else {}
+    defaults = model | _defaults(checkpoint, training)
+
+    def set_defaults(parser: ArgumentParser) -> None:
+        parser.set_defaults(**defaults)
+        if modify_parser is not None:
+            modify_parser(parser)
+
+    parsed = parse(parser, input_args, parse_known, suppress_defaults, set_defaults)
+    flags, card = vars(parsed[0] if parse_known else parsed), checkpoint.card
+    if training:
+        flags |= model | task_settings.for_training(flags, card.languages)
+    elif "beam" in known:
+        flags |= task_settings.for_decoding(flags, card.languages, needs_pair=True)
+        if "buffer_size" in known:  # fairseq-interactive reads no data.
+            flags |= task_settings.for_own_dictionaries(flags, card)
+    return parsed
+
+
+@around(tasks, "setup_task")
+def _complete_a_recipe(setup: Function, cfg: Any, **kwargs: Any) -> Any:
+    """The first of our code that each rank of fairseq-hydra-train reaches."""
+    root = cfg._get_parent() if isinstance(cfg, DictConfig) else None
+    # A checkpoint's settings may be a recipe's too, but they are complete.
+    if (
+        root is None
+        or not isinstance(model := root.get("model"), DictConfig)
+        or "base_layers" in model
+    ):
+        return setup(cfg, **kwargs)
+    path = _start_of_training(root.checkpoint)
+    if checkpoint := _read_if_ours(path, model.get("_name") or ""):
+        store(model, inherit(vars(as_namespace(model)), checkpoint, Path(str(path))))
+        flags: Any = OmegaConf.to_container(cfg, resolve=True)
+        with open_dict(cfg):
+            cfg.update(task_settings.for_training(flags, checkpoint.card.languages))
+    return setup(cfg, **kwargs)
+
+
+def _peek(words: list[str]) -> Namespace:
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--arch", "-a")
+    for name, default in PEEKED.items():
+        parser.add_argument(name, default=default)
+    peeked = parser.parse_known_args(words)[0]
+    utils.import_user_module(peeked)
+    return peeked
+
+
+def _said_model_flags(words: list[str]) -> dict[str, Any]:
+    parser = ArgumentParser(add_help=False, allow_abbrev=False, argument_default=SUPPRESS)
+    MoETransformerModel.add_args(parser)
+    return vars(parser.parse_known_args(words)[0])
+
+
+def _add_our_flags(parser: ArgumentParser) -> None:
+    """fairseq prints its help before it has looked at --arch."""
+    MoETransformerModel.add_args(parser.add_argument_group("Model"))
+    CRITERION_REGISTRY[criterion.NAME].add_args(parser.add_argument_group(criterion.NAME))
+
+
+def _names_ours(arch: str | None) -> bool:
+    return issubclass(ARCH_MODEL_REGISTRY.get(arch, object), MoETransformerModel)
+
+
+def _start_of_training(settings: Any) -> str | None:
+    """The file that fairseq-train will load, if any."""
+    # Under FSDP's --use-sharded-state, each rank's file has the same settings.
+    suffixes = [f"{settings.checkpoint_suffix}{shard}.pt" for shard in ("", "-shard0")]
+    resuming = settings.restore_file == LAST
+    named = str(Path(settings.save_dir, LAST)) if resuming else settings.restore_file
+    paths = [named.removesuffix(".pt") + suffix for suffix in suffixes] + [named] * (not resuming)
+    paths += [settings.continue_once, settings.finetune_from_model] * resuming
+    return next((path for path in paths if path and Path(path).is_file()), None)
+
+
+def _first_model(settings: Namespace) -> str | None:
+    path = settings.path and utils.split_paths(settings.path)[0]
+    return path and path.replace(".pt", f"{settings.checkpoint_suffix}.pt")
+
+
+def _read_if_ours(path: str | None, arch: str | None) -> Checkpoint | None:
+    """With no `arch`, the checkpoint says whose run this is."""
+    if not (path and Path(path).is_file()) or not (arch is None or _names_ours(arch)):
+        return None
+    checkpoint = Checkpoint.read(Path(path))
+    return checkpoint if arch or checkpoint.is_ours else None
+
+
+def _defaults(checkpoint: Checkpoint, training: bool) -> dict[str, Any]:
+    """What the parser must know before it reads the other flags, and the task's length limits."""
+    task, model = checkpoint.settings("task"), checkpoint.settings()
+    defaults = {"task": task.get("task") or task.get("_name")}
+    if not training:
+        defaults |= {name: task.get(name) for name in LENGTH_LIMITS.values()}
+    elif checkpoint.is_ours:
+        defaults["arch"] = model.get("_name") or model.get("arch")
+    return {name: value for name, value in defaults.items() if value}

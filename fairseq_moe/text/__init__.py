@@ -1,0 +1,1 @@
+"""Raw text to pieces and back, and the languages of a model."""

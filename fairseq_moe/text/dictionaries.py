@@ -1,0 +1,33 @@
+"""A model's dictionaries: each side's symbols, in the order of its embeddings."""
+
+from itertools import zip_longest
+from pathlib import Path
+from typing import NamedTuple
+
+SPECIAL_SYMBOLS = ("<s>", "<pad>", "</s>", "<unk>")
+
+Symbols = tuple[str, ...]
+
+
+class Dictionaries(NamedTuple):
+    source: Symbols
+    target: Symbols
+
+
+def first_difference(data: Symbols, model: Symbols) -> str | None:
+    """Says how the data's dictionary differs from the model's, if it does."""
+    for index, pair in enumerate(zip_longest(data, model)):
+        if None in pair:
+            return f"it has {len(data):,} entries, and the model's has {len(model):,}"
+        if pair[0] != pair[1]:
+            return f"its entry {index} is {pair[0]!r}, and the model's is {pair[1]!r}"
+    return None
+
+
+def write_dictionary(symbols: Symbols, path: Path) -> None:
+    """In fairseq's format, which leaves out the special symbols."""
+    seen, lines = set(SPECIAL_SYMBOLS), []
+    for symbol in symbols[len(SPECIAL_SYMBOLS) :]:
+        lines.append(f"{symbol} 1{' #fairseq:overwrite' * (symbol in seen)}\n")
+        seen.add(symbol)
+    path.write_text("".join(lines), encoding="utf-8")

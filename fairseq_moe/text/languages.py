@@ -1,0 +1,105 @@
+"""Which languages a model translates, and how its input names them."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fairseq_moe.errors import SettingError
+
+# Data folders use these where the text names its own languages.
+PLACEHOLDERS = {"src", "tgt", "trg", "source", "target", "input", "output"}
+
+
+@dataclass(frozen=True)
+class Tags:
+    """The flags of fairseq's multilingual task that decide the language tags."""
+
+    langs: tuple[str, ...] | None
+    """In the order of their tags. None if only a file that is not the model's says so."""
+    encoder_langtok: str | None = None
+    decoder_langtok: bool = False
+    lang_tok_replacing_bos_eos: bool = False
+    lang_tok_style: str = "multilingual"
+    langtoks_specs: tuple[str, ...] = ("main",)
+
+    @classmethod
+    def of(cls, task: dict[str, Any], pairs: tuple[str, ...]) -> "Tags":
+        """From the task's flags. Those that it lacks have fairseq's defaults."""
+        langs = _names(task.get("langs")) or None
+        if not (langs or task.get("lang_dict")):
+            langs = tuple(sorted({name for pair in pairs for name in pair.split("-")}))
+        source, target = task.get("encoder_langtok"), task.get("decoder_langtok")
+        if isinstance(task.get("langtoks"), dict):
+            source, target = task["langtoks"].get("main", (source, target))
+        return cls(
+            langs,
+            source,
+            bool(target),
+            bool(task.get("lang_tok_replacing_bos_eos")),
+            task.get("lang_tok_style") or cls.lang_tok_style,
+            _names(task.get("langtoks_specs")) or cls.langtoks_specs,
+        )
+
+    @property
+    def name_the_target(self) -> bool:
+        return self.decoder_langtok or self.encoder_langtok == "tgt"
+
+    def symbol(self, language: str) -> str:
+        return f"[{language}]" if self.lang_tok_style == "mbart" else f"__{language}__"
+
+
+@dataclass(frozen=True)
+class Languages:
+    pairs: tuple[str, ...] = ()
+    """Like "en-de": those of its latest training. Empty if unknown."""
+    targets: tuple[str, ...] = ()
+    """Those that it has learnt to write. Empty if unknown."""
+    tags: Tags | None = None
+    """None for a bilingual model."""
+
+    @classmethod
+    def of(cls, task: dict[str, Any]) -> "Languages":
+        """As far as the flags of a fairseq task tell."""
+        if pairs := _names(task.get("lang_pairs")):
+            tags = Tags.of(task, pairs)
+            return cls(pairs, tags.langs or (), tags)
+        source, target = task.get("source_lang"), task.get("target_lang")
+        return cls((f"{source}-{target}",) if source and target else ())
+
+    def trained_after(self, earlier: "Languages") -> "Languages":
+        """Only a tag can ask for a language that the latest training left out."""
+        remembered = earlier.targets if self.tags and self.tags.name_the_target else ()
+        targets = (*remembered, *(pair.partition("-")[2] for pair in self.pairs))
+        return replace(self, targets=tuple(dict.fromkeys(targets)))
+
+    def direction(self, source: str | None, target: str | None) -> tuple[str, str]:
+        """The source and the target. Either may be left out where only one is possible."""
+        pairs = [pair.partition("-")[::2] for pair in self.pairs]
+        if target is None:
+            from_source = [b for a, b in pairs if a == source]
+            target = _only("target", from_source or [b for _, b in pairs])
+        elif self.targets and not PLACEHOLDERS & {target, *self.targets}:
+            _require_among("target", target, self.targets)
+        if source is None:
+            sources = [a for a, b in pairs if b == target] or [a for a, _ in pairs]
+            tagged = self.tags and self.tags.encoder_langtok == "src"
+            source = _only("source", sources if tagged else sources[:1])
+        elif self.tags and self.tags.langs:
+            _require_among("source", source, self.tags.langs)
+        return source, target
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    return tuple(value.split(",") if isinstance(value, str) else value or ())
+
+
+def _only(side: str, choices: list[str]) -> str:
+    if len(unique := dict.fromkeys(choices)) != 1:
+        raise SettingError(f"give --{side}-lang ({side}_lang in Python): {' or '.join(unique)}.")
+    return choices[0]
+
+
+def _require_among(side: str, language: str, choices: tuple[str, ...]) -> None:
+    if language not in choices:
+        raise SettingError(
+            f"the model has no {side} language {language}; --{side}-lang can be {', '.join(choices)}."
+        )
