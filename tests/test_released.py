@@ -52,7 +52,7 @@ def test_it_resumes_to_the_same_loss(folder, tmp_path):
     run("preprocess", flags, cwd=tmp_path)
 
     last = shutil.copy(folder / "model.pt", tmp_path / "checkpoint_last.pt")
-    flags = "--reset-dataloader --max-update 252 --criterion moe_label_smoothed_cross_entropy"
+    flags = "-s en -t de --reset-dataloader --max-update 252 --criterion moe_label_smoothed_cross_entropy"
     losses = train(tmp_path / "data-bin", tmp_path, flags, model="").series()
     assert losses == pytest.approx(
         [*map(float, (folder / "resumed.txt").read_text().split())], abs=2e-3
