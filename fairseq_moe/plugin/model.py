@@ -33,6 +33,8 @@ from fairseq_moe.plugin.transformer.languages import TargetLanguages
 
 NAME = "moe_transformer"
 
+logger = logging.getLogger(__name__)
+
 
 # Registered without a dataclass: with one, fairseq ignores flags such as --encoder-layers.
 @register_model(NAME)
@@ -71,6 +73,11 @@ class MoETransformerModel(TransformerModelBase):
         cfg = TransformerConfig.from_namespace(Namespace(**stock_args))
         cfg.layers_to_keep = layers_to_keep
         cfg.no_sinusoids = getattr(args, "moe_no_sinusoids", False)
+        if cfg.no_sinusoids:
+            logger.warning(
+                "this model learnt without positions, under fairseq-moe 0.1.0 on fairseq's main; "
+                "it translates as it did, and a newly trained one will translate far better"
+            )
         cfg.wordless_ids = wordless_ids(task)
         cfg.plan = ExpertPlan.from_args(args)
         # These belong to this run, and its checkpoint must open on any hardware.
