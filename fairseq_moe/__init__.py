@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fairseq_moe.moe import (
+        Gated,
         Hints,
         MoEConfig,
         MoELayer,
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "Gated",
     "Hints",
     "MoEConfig",
     "MoELayer",

@@ -13,7 +13,7 @@ def flag(name: str) -> str:
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
-    if value not in choices:
+    if value not in list(choices):
         raise SettingError(f"{flag(name)} cannot be {value!r}; use one of {', '.join(choices)}.")
 
 

@@ -1,11 +1,18 @@
 """Declares a setting once, with its default, help text and limits."""
 
+from collections.abc import Sequence
 from dataclasses import Field, field, fields
 from typing import Any
 
 from fairseq_moe.errors import SettingError, flag, require_at_least, require_choice
 
 SIDES = ("encoder", "decoder")
+
+
+def placement_flags(side: str, layers: Sequence[int]) -> dict[str, Any]:
+    """The flags that give experts to exactly these layers of the encoder or the decoder."""
+    listed = ",".join(map(str, layers))
+    return {f"{side}_moe_layers": listed or None, f"{side}_moe_freq": None if layers else 0}
 
 
 def setting(default: Any, help: str, **notes: Any) -> Any:

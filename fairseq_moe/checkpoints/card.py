@@ -12,6 +12,8 @@ from fairseq_moe.text.pieces import PIECES_FILE, Tokeniser
 # In a checkpoint's "task_state", which fairseq saves, and hands to the task before it builds a model.
 KEY = "fairseq_moe"
 FORMAT = 2
+UNKNOWN_RUN = "some run"
+"""How the lineage starts for a checkpoint that was saved with none."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,9 @@ class Card:
             plain["tokeniser"] and Tokeniser(**plain["tokeniser"]),
         )
 
-    def write_folder(self, folder: Path, source: str, target: str) -> None:
-        """A data folder for these languages, with no sentences in it."""
-        for language, symbols in zip((source, target), self.dictionaries or (), strict=False):
-            write_dictionary(symbols, folder / f"dict.{language}.txt")
+    def write_folder(self, folder: Path, *dictionary_names: str) -> None:
+        """A data folder with no sentences in it. The names are the source's, then the target's."""
+        for name, symbols in zip(dictionary_names, self.dictionaries or (), strict=False):
+            write_dictionary(symbols, folder / name)
         if self.tokeniser:
             (folder / PIECES_FILE).write_bytes(self.tokeniser.model)

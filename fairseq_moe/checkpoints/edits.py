@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fairseq_moe.checkpoints.file import Weights
-from fairseq_moe.moe import MoEConfig, MoELayer
+from fairseq_moe.moe import MoELayer
 
 PARTS = ("fc1.weight", "fc1.bias", "fc2.weight", "fc2.bias")
 PER_EXPERT = (
@@ -32,20 +32,19 @@ def add_to_mean(mean: Weights, weights: Weights, count: int) -> None:
             mean[key].copy_(weights[key])
 
 
-def upcycle_layer(weights: Weights, name: str, config: MoEConfig) -> None:
-    """Copy a layer's dense network into each expert, undoing the scaling of output masking."""
+def upcycle_layer(weights: Weights, name: str, layer: MoELayer) -> None:
+    """Copy a dense network into each expert of a new `layer`, undoing the scaling of masking."""
     dense = {part: weights.pop(f"{name}.{part}") for part in PARTS}
-    hidden_dim, model_dim = dense["fc1.weight"].shape
-    layer = MoELayer(model_dim, hidden_dim, config).state_dict()
+    config, new = layer.config, layer.state_dict()
     gains = {"experts": 1 / (1 - config.eom) / (1 - config.fom), "cmr.dense": 1 / (1 - config.fom)}
     for part, tensor in dense.items():
         is_output = part.startswith("fc2")
         for network, gain in gains.items():
-            if f"{network}.{part}" in layer:
-                layer[f"{network}.{part}"].copy_(tensor.float() * (gain if is_output else 1))
+            if f"{network}.{part}" in new:
+                new[f"{network}.{part}"].copy_(tensor.float() * (gain if is_output else 1))
         if is_output and config.shared_experts:
-            layer[f"shared.{part}"].zero_()
-    weights.update((f"{name}.moe_layer.{key}", tensor) for key, tensor in layer.items())
+            new[f"shared.{part}"].zero_()
+    weights.update((f"{name}.moe_layer.{key}", tensor) for key, tensor in new.items())
 
 
 def keep_experts(weights: Weights, name: str, kept: Tensor) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fairseq_moe.checkpoints.card import KEY, Card
-from fairseq_moe.checkpoints.migrations import card_of, is_ours, settings_of
+from fairseq_moe.checkpoints.migrations import card_of, settings_of
 from fairseq_moe.checkpoints.reading import read_state
 from fairseq_moe.errors import InputError
 
@@ -23,6 +23,7 @@ class Checkpoint:
     card: Card = field(default_factory=Card)
     args: Namespace | None = None
     """The flat settings of a checkpoint from before fairseq 0.10."""
+    path: Path | None = None
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
@@ -32,14 +33,17 @@ class Checkpoint:
         if not (state.get("cfg") or args):
             raise InputError(f"{path} is not a fairseq checkpoint.")
         cfg = state.get("cfg") or dict.fromkeys(("model", "task"), args)
-        return cls(state["model"], cfg, card_of(state), args)
+        return cls(state["model"], cfg, card_of(state), args, path)
 
     def settings(self, group: str = "model") -> dict[str, Any]:
         return settings_of({"cfg": self.cfg}, group)
 
     @property
-    def is_ours(self) -> bool:
-        return is_ours({"cfg": self.cfg})
+    def has_encoder(self) -> bool:
+        """A language model has none."""
+        return self.settings().get("encoder_layers") is not None or any(
+            key.startswith("encoder.") for key in self.weights
+        )
 
     @property
     def moe_layers(self) -> list[str]:

@@ -45,17 +45,20 @@ class ExpertStacker:
                 raise InputError(f"no shard holds expert {min(missing)} of {key}.")
 
 
-def _moe_frequency(weights: Weights, side: str) -> int:
-    """Which layers are MoE, read from the keys."""
-    layers = {int(key.split(".")[2]) for key in weights if key.startswith(f"{side}.layers.")}
-    sparse = sorted(
-        i for i in layers if f"{side}.layers.{i}.moe_layer.experts.fc1.weight" in weights
-    )
-    frequency = sparse[0] + 1 if sparse else 0
-    if sparse and sparse != list(range(frequency - 1, len(layers), frequency)):
-        raise InputError(f"the {side}'s MoE layers, {sparse}, are not every Nth layer.")
-    return frequency
-
-
 def frequency_settings(weights: Weights) -> dict[str, Any]:
-    return {f"{side}_moe_freq": _moe_frequency(weights, side) for side in SIDES}
+    """Which layers are MoE, read from the keys. These formats can say only "every Nth"."""
+    settings = {}
+    for side in SIDES:
+        layers = {int(key.split(".")[2]) for key in weights if key.startswith(f"{side}.layers.")}
+        sparse = sorted(
+            i for i in layers if f"{side}.layers.{i}.moe_layer.experts.fc1.weight" in weights
+        )
+        frequency = sparse[0] + 1 if sparse else 0
+        if sparse and sparse != list(range(frequency - 1, len(layers), frequency)):
+            raise InputError(
+                f"the format cannot express --{side}-moe-layers {','.join(map(str, sparse))}, "
+                "which are not every Nth layer."
+            )
+        if layers:
+            settings[f"{side}_moe_freq"] = frequency
+    return settings

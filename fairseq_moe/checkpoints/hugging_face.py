@@ -15,6 +15,7 @@ from fairseq_moe.checkpoints.file import Weights
 from fairseq_moe.checkpoints.foreign import ExpertStacker, frequency_settings, renamed
 from fairseq_moe.checkpoints.reading import read_tensors
 from fairseq_moe.errors import InputError, flag
+from fairseq_moe.moe.config import ROUTERS
 from fairseq_moe.settings import SIDES
 
 # Ours, then theirs.
@@ -55,6 +56,7 @@ FIXED = {
     "encoder_normalize_before": True,
     "decoder_normalize_before": True,
     "moe_top_k": 2,
+    "moe_expert_groups": 1,
     "moe_route_by": "token",
     **dict.fromkeys(
         (
@@ -179,6 +181,8 @@ def write_folder(weights: Weights, settings: dict[str, Any], folder: Path) -> No
 
 
 def _require_expressible(weights: Weights, settings: dict[str, Any]) -> None:
+    if EMBEDDINGS[0] not in weights:
+        raise InputError("Hugging Face's NLLB-MoE cannot express --arch moe_transformer_lm.")
     router, activation = settings["moe_router"], settings["activation_fn"]
     widths = {
         settings[f"{name}_dim"] for name in ("encoder_embed", "decoder_embed", "decoder_output")
@@ -193,7 +197,7 @@ def _require_expressible(weights: Weights, settings: dict[str, Any]) -> None:
             (given[name] != FIXED[name], f"this value of {flag(name)}, {given[name]}")
             for name in FIXED
         ),
-        (router not in ("softmax", "balanced"), f"--moe-router {router}"),
+        ((ROUTERS[router].evaluates_as or router) != "softmax", f"--moe-router {router}"),
         (activation not in ACTIVATIONS, f"--activation-fn {activation}"),
         (settings.get("moe_no_sinusoids"), "a model that learnt without positions"),
         (len(widths) > 1, "a decoder of another width"),

@@ -1,12 +1,12 @@
 """Brings a checkpoint of an earlier release into today's format, in memory."""
 
 from argparse import Namespace
-from hashlib import sha256
 from pathlib import Path, PurePath
 from typing import Any
 
-from fairseq_moe.checkpoints.card import FORMAT, KEY, Card
+from fairseq_moe.checkpoints.card import FORMAT, KEY, UNKNOWN_RUN, Card
 from fairseq_moe.errors import InputError
+from fairseq_moe.settings import SIDES, placement_flags
 from fairseq_moe.text.languages import Languages
 
 State = dict[str, Any]
@@ -21,19 +21,26 @@ def settings_of(state: State, group: str) -> dict[str, Any]:
     return vars(values) if isinstance(values, Namespace) else values or {}
 
 
-def is_ours(state: State) -> bool:
-    return "moe_router" in settings_of(state, "model")
+def describe_ours(settings: Any) -> bool:
+    """Whether a model's complete settings, in any of their containers, are those of one of ours."""
+    return "moe_router" in (settings or ())
 
 
 def migrate(state: State, path: Path) -> None:
     saved = (state.get("task_state") or {}).get(KEY)
     if saved and saved["format"] > FORMAT:
         raise InputError(f"{path} was written by a later fairseq-moe; upgrade the package.")
-    if saved or not is_ours(state):
+    model = settings_of(state, "model")
+    if saved or not describe_ours(model):
         return
-    state["task_state"] = (state.get("task_state") or {}) | {KEY: card_of(state).to_plain()}
+    card = card_of(state)
+    for side in SIDES:
+        if origins := model.pop(f"moe_{side}_layer_origins", None):
+            _name_the_moe_layers(model, side, origins)
+            card = card.edited(f"the {side} keeps the layers {origins}")
+    state["task_state"] = (state.get("task_state") or {}) | {KEY: card.to_plain()}
     if _learnt_without_positions(state):
-        settings_of(state, "model")["moe_no_sinusoids"] = True
+        model["moe_no_sinusoids"] = True
     for key in [key for key in state["model"] if key.endswith(MARKER)]:
         del state["model"][key]
 
@@ -43,12 +50,19 @@ def card_of(state: State) -> Card:
     if saved := (state.get("task_state") or {}).get(KEY):
         return Card.from_plain(saved)
     model, task = settings_of(state, "model"), settings_of(state, "task")
-    start = settings_of(state, "checkpoint").get("finetune_from_model") or (
-        settings_of(state, "common").get("seed"),
-        PurePath(str(task.get("data"))).name,
+    data = PurePath(str(task.get("data"))).name
+    run = (
+        f"{UNKNOWN_RUN} on {data}, routed by {model.get('moe_router')}/{model.get('moe_route_by')}"
     )
-    run = start, model.get("moe_router"), model.get("moe_route_by")
-    return Card((sha256(repr(run).encode()).hexdigest()[:32],), Languages.of(task))
+    return Card((run,), Languages.of(task))
+
+
+def _name_the_moe_layers(model: dict[str, Any], side: str, origins: list[int]) -> None:
+    """After --layers-to-keep, 0.1.0 applied the frequency to the places that the layers had had."""
+    own = model.get(f"{side}_moe_freq")
+    frequency = model["moe_freq"] if own is None else own
+    layers = [i for i, origin in enumerate(origins) if frequency and (origin + 1) % frequency == 0]
+    model |= placement_flags(side, layers)
 
 
 def _learnt_without_positions(state: State) -> bool:

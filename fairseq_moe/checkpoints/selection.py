@@ -3,8 +3,9 @@
 Load is a poor guide: an expert that only ends sentences takes few tokens, and cannot be spared.
 """
 
+import math
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -53,20 +54,26 @@ class TokenSample:
             config = replace(layer.config, expert_count=size)
             return type(whole_router)(tokens.size(1), config).eval()
 
-        def output(experts: list[int]) -> Tensor:
-            router = router_among(len(experts))
-            if whole_router.balance.bias is not None:
-                router.balance.bias = whole_router.balance.bias[experts]
-            scores = (
-                router.scores(logits)[:, experts] if rescaled else router.scores(logits[:, experts])
-            )
+        def output(kept: list[int], places: list[int]) -> Tensor:
+            """The router has `places`, which fill whole groups, but chooses only among `kept`."""
+            router = router_among(len(places))
+            absent = torch.tensor([0 if expert in kept else -math.inf for expert in places])
+            bias = whole_router.balance.bias
+            router.balance.bias = absent if bias is None else bias[places] + absent
+            present = logits[:, places] + absent
+            scores = router.scores(logits)[:, places] if rescaled else router.scores(present)
             choices, _, weights = router.decide(scores, hints)
-            chosen = torch.tensor([*experts, 0])[choices]  # "No expert" has no weight.
+            chosen = torch.tensor([*places, 0])[choices]  # "No expert" has no weight.
             return (outputs[chosen, rows] * weights[..., None]).sum(1)
 
-        kept = list(range(count))
-        whole = output(kept)
+        def error(kept: list[int], places: list[int]) -> float:
+            return (output(kept, places if len(kept) % groups else kept) - whole).norm().item()
+
+        kept, groups = list(range(count)), layer.config.expert_groups
+        whole = output(kept, kept)
         while len(kept) > keep:
-            candidates = [[expert for expert in kept if expert != dropped] for dropped in kept]
-            kept = min(candidates, key=lambda experts: (output(experts) - whole).norm().item())
+            places = kept
+            for group in torch.tensor(places).view(groups, -1).tolist():  # Each loses one.
+                candidates = [[expert for expert in kept if expert != dropped] for dropped in group]
+                kept = min(candidates, key=partial(error, places=places))
         return torch.tensor(kept)

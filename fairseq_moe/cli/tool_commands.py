@@ -44,7 +44,7 @@ def _upcycle(moe_flags: list[str], **arguments: Any) -> None:
     parser.add_argument(
         "checkpoint", type=Path
     )  # Only this parser can tell it from a flag's value.
-    import_module("fairseq_moe.plugin.flags").add_flags(parser)
+    import_module("fairseq_moe.plugin.config.flags").add_flags(parser)
     _tool("upcycle", "upcycle")(**arguments, **vars(parser.parse_args(moe_flags)))
 
 

@@ -34,6 +34,16 @@ class Substitute:
     value: Any
 
 
+class Overlay:
+    """A `Substitute` for a module: the same but for some names."""
+
+    def __init__(self, module: ModuleType, **names: Any) -> None:
+        vars(self).update(names, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
 Patch = Around | Substitute
 
 

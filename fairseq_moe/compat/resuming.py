@@ -9,8 +9,8 @@ from fairseq.distributed import utils
 from fairseq.file_io import PathManager
 from fairseq.trainer import Trainer
 
-from fairseq_moe.compat.loading import editing
 from fairseq_moe.compat.patching import Function, around
+from fairseq_moe.compat.safe_loading import editing
 from fairseq_moe.errors import SettingError
 
 

@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fairseq_moe.kernels import hardware
 from fairseq_moe.kernels.dropout import dropout
-from fairseq_moe.kernels.precision import no_autocast, widened
+from fairseq_moe.kernels.dtypes import no_autocast, widened
 
 # Not cuDNN, which makes a plan for each new shape, and nearly every batch has one.
 GPU_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

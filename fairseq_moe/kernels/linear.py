@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fairseq_moe.kernels.precision import autocasting, operands, widened
+from fairseq_moe.kernels.dtypes import autocasting, operands, widened
 from fairseq_moe.kernels.product import is_plain, product
 
 

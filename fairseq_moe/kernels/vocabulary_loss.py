@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fairseq_moe.kernels.precision import operands, widened
+from fairseq_moe.kernels.dtypes import operands, widened
 from fairseq_moe.kernels.product import add_product, new_product_sum, product
 
 

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fairseq_moe.kernels.precision import no_autocast
+from fairseq_moe.kernels.dtypes import no_autocast
 from fairseq_moe.moe.experts import Activation, Experts
 
 

@@ -90,17 +90,29 @@ class MoEConfig:
         scope="run",
     )
 
+    expert_groups: int = setting(
+        1,
+        "groups of neighbouring experts, among which a token picks first",
+        minimum=1,
+        scope="adjustable",
+    )
+    top_groups: int = setting(1, "groups that a token picks", minimum=1, scope="adjustable")
+
     def __post_init__(self) -> None:
         check_limits(self, "moe_")
         for wrong, message in self._conflicts():
             if wrong:
                 raise SettingError(message)
-        for name in ROUTERS[self.router].refuses:
+        for name in self.router_class.refuses:
             if getattr(self, name) not in (getattr(MoEConfig, name), 0, "none"):
                 raise SettingError(
                     f"{flag('moe_' + name)} {getattr(self, name)} does not work with "
                     f"--moe-router {self.router}; drop one."
                 )
+
+    @property
+    def router_class(self) -> Any:
+        return ROUTERS[self.router]
 
     @property
     def noise_deviation(self) -> float:
@@ -158,9 +170,29 @@ class MoEConfig:
                 "--moe-second-expert-policy sampling each change the choice; use one of them.",
             ),
             (
-                self.router == "sigmoid" and self.second_expert_policy == "random",
+                not self.router_class.scores_sum_to_one and self.second_expert_policy == "random",
                 "--moe-second-expert-policy random needs scores that sum to 1; drop it or "
-                "--moe-router sigmoid.",
+                f"--moe-router {self.router}.",
+            ),
+            (
+                self.expert_count % self.expert_groups,
+                f"--moe-expert-groups {self.expert_groups} does not divide "
+                f"--moe-expert-count {self.expert_count}; change one of them.",
+            ),
+            (
+                self.top_groups > self.expert_groups,
+                f"--moe-top-groups {self.top_groups} is more than --moe-expert-groups "
+                f"{self.expert_groups}; lower the first or raise the second.",
+            ),
+            (
+                self.top_k > self.top_groups * (self.expert_count // self.expert_groups),
+                f"--moe-expert-groups {self.expert_groups} leaves a token fewer than --moe-top-k "
+                f"{self.top_k} experts to choose from; raise --moe-top-groups.",
+            ),
+            (
+                self.expert_groups > 1 and self.balance_loss == "load_importance",
+                "--moe-expert-groups does not work with --moe-balance-loss load_importance, "
+                "which presumes a choice among all experts; use gshard.",
             ),
             (self.cmr_gate_drop and not self.cmr, "--cmr-gate-drop needs a gate; add --moe-cmr."),
         ]

@@ -5,11 +5,11 @@ import math
 import torch.nn.functional as F
 from torch import Tensor
 
+from fairseq_moe.kernels.dtypes import einsum
 from fairseq_moe.kernels.permute import Permutation
-from fairseq_moe.kernels.precision import einsum
 from fairseq_moe.moe.capacity import queue_positions
 from fairseq_moe.moe.experts import Experts
-from fairseq_moe.moe.routing import Routing, count_by_expert
+from fairseq_moe.moe.record import Routing, count_by_expert
 
 # The one-hot masks are quadratic in the size of a group, and so linear in the batch.
 EINSUM_GROUP_SIZE = 128

@@ -6,18 +6,34 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fairseq_moe.kernels.frozen import Frozen
-from fairseq_moe.kernels.fused import choose_backend, fused_linear, group_ends
+from fairseq_moe.kernels.decoding_weights import DecodingWeights
+from fairseq_moe.kernels.grouped_backends import choose_backend, fused_linear, group_ends
 from fairseq_moe.kernels.linear import grouped_linear
 from fairseq_moe.kernels.permute import Permutation
 
 Activation = Callable[[Tensor], Tensor]
 
 
+class Gated(nn.Module):
+    """Makes a network gated (Shazeer, 2020): `fc1` gives a gate, then the values that it scales."""
+
+    def __init__(self, activation: Activation) -> None:
+        super().__init__()
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, values = x.chunk(2, -1)
+        return self.activation(gate) * values
+
+
+def fc1_width(hidden_dim: int, activation: Activation) -> int:
+    return 2 * hidden_dim if isinstance(activation, Gated) else hidden_dim
+
+
 class GroupedLinear(nn.Module):
     """E linear maps, each initialised like `nn.Linear`."""
 
-    frozen: Frozen | None = None
+    for_decoding: DecodingWeights | None = None
 
     def __init__(self, count: int, in_features: int, out_features: int, local: range) -> None:
         """Of `count` maps, it holds those in `local`."""
@@ -32,8 +48,8 @@ class GroupedLinear(nn.Module):
                 drawn.uniform_(-(in_features**-0.5), in_features**-0.5)
 
     def forward(self, rows: Tensor, sizes: list[int]) -> Tensor:
-        if self.frozen is not None and self.frozen.suits(rows):
-            return self.frozen(rows, self.weight, self.bias, sizes)
+        if self.for_decoding is not None and self.for_decoding.suits(rows):
+            return self.for_decoding(rows, self.weight, self.bias, sizes)
         return grouped_linear(rows, self.weight, self.bias, sizes)
 
     def extra_repr(self) -> str:
@@ -53,7 +69,7 @@ class Experts(nn.Module):
     ) -> None:
         super().__init__()
         local = local or range(count)
-        self.fc1 = GroupedLinear(count, model_dim, hidden_dim, local)
+        self.fc1 = GroupedLinear(count, model_dim, fc1_width(hidden_dim, activation), local)
         self.activation = activation
         self.fc2 = GroupedLinear(count, hidden_dim, model_dim, local)
 

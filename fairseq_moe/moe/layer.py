@@ -6,14 +6,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fairseq_moe.kernels.precision import autocast
+from fairseq_moe.kernels.dtypes import autocast
 from fairseq_moe.moe.conditional import ConditionalMix
-from fairseq_moe.moe.config import ROUTERS, MoEConfig
+from fairseq_moe.moe.config import MoEConfig
 from fairseq_moe.moe.conversions import Unquantisable, refuse_tracing
 from fairseq_moe.moe.dispatch import DISPATCHES
 from fairseq_moe.moe.experts import Activation, Experts
-from fairseq_moe.moe.routing import Hints, Routing
-from fairseq_moe.moe.sharding import ShardedExperts, expert_groups
+from fairseq_moe.moe.record import Hints, Routing
+from fairseq_moe.moe.sharded_experts import ShardedExperts
+from fairseq_moe.parallel.mesh import expert_groups
 
 
 class MoELayer(Unquantisable):
@@ -28,7 +29,7 @@ class MoELayer(Unquantisable):
         """`dense_dim` is the hidden width of CMR's dense network, if not that of an expert."""
         super().__init__()
         self.config = config = config or MoEConfig()
-        self.router = ROUTERS[config.router](model_dim, config)
+        self.router = config.router_class(model_dim, config)
         sizes, ranks = (config.expert_count, model_dim, hidden_dim), config.expert_parallel_size
         self.experts = (
             ShardedExperts(*sizes, activation, expert_groups(ranks))

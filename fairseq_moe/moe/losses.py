@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from fairseq_moe.moe.routing import Routing, share_of
+from fairseq_moe.moe.record import Routing, share_of
 
 
 def balance_loss(routing: Routing) -> Tensor:

@@ -7,13 +7,13 @@ from typing import Any
 from fairseq import utils
 
 from fairseq_moe.checkpoints.card import KEY, Card
-from fairseq_moe.errors import InputError
+from fairseq_moe.errors import InputError, SettingError, flag
 from fairseq_moe.text.dictionaries import Dictionaries, first_difference
 from fairseq_moe.text.languages import Languages
 from fairseq_moe.text.pieces import Tokeniser
 
 
-def task_flags(task: Any) -> dict[str, Any]:
+def flags_of(task: Any) -> dict[str, Any]:
     """With the languages that the task has worked out for itself."""
     if hasattr(task, "data_manager"):
         return vars(task.args) | {"langs": task.langs, "lang_pairs": task.lang_pairs}
@@ -38,34 +38,58 @@ def loaded_card(task: Any) -> Card | None:
 
 
 def require_fit(card: Card, task: Any) -> None:
+    """Refuse a task whose dictionaries are not the model's."""
     if card.dictionaries is None:
         return
+    flags = flags_of(task)
     for side, data, model in zip(
         Dictionaries._fields, _dictionaries(task), card.dictionaries, strict=True
     ):
-        if difference := first_difference(data, model):
+        path = in_folder = _dictionary_in_folder(task, side)
+        difference = first_difference(data, model)
+        if named := flags.get("fixed_dictionary") or flags.get(f"{side}_dict"):
+            if difference:
+                path = named
+            elif in_folder.is_file():  # The task has not read it, but the data was binarised by it.
+                words = tuple(task.load_dictionary(str(in_folder)).symbols)
+                real = len([word for word in words if not word.startswith("madeupword")])
+                difference = first_difference(words[:real], model[:real])
+        if difference:
             raise InputError(
-                f"the dictionary {_dictionary_path(task, side)} is not the model's: {difference}; "
+                f"the dictionary {path} is not the model's: {difference}; "
                 "use data that was binarised with the model's dictionary."
             )
+
+
+def require_languages(card: Card, task: Any) -> None:
+    """Refuse to run a model in a direction, or with tags, that it has not learnt."""
+    flags, saved = flags_of(task), card.languages
+    if (used := Languages.of(flags).tags) and saved.tags:
+        for name in ("encoder_langtok", "decoder_langtok", "lang_tok_replacing_bos_eos"):
+            if (said := getattr(used, name)) != (trained := getattr(saved.tags, name)):
+                raise SettingError(
+                    f"the model was trained with {flag(name)} {trained}, not {said}."
+                )
+    if saved.pairs and flags["source_lang"] and flags["target_lang"]:
+        saved.direction(flags["source_lang"], flags["target_lang"])
 
 
 def described_by(task: Any, card: Card) -> Card:
     """`card`, with what it lacks taken from a task that fits it."""
     require_fit(card, task)
-    flags = task_flags(task)
+    flags = flags_of(task)
     _require_one_dictionary(data_folders(flags))
     return replace(card, dictionaries=_dictionaries(task), tokeniser=tokeniser_for(card, flags))
 
 
 def trained_on(task: Any, card: Card) -> Card:
-    languages = Languages.of(task_flags(task)).trained_after(card.languages)
+    languages = Languages.of(flags_of(task)).trained_after(card.languages)
     return replace(described_by(task, card), languages=languages)
 
 
 def wordless_ids(task: Any) -> list[int]:
     """The source symbols of a blank line: padding, its end, and any language tag."""
-    words, tags = task.source_dictionary, Languages.of(task_flags(task)).tags
+    words, tags = task.source_dictionary, Languages.of(flags_of(task)).tags
     symbols = map(tags.symbol, tags.langs) if tags and tags.langs else ()
     return [words.pad(), words.eos(), *map(words.index, symbols)]
 
@@ -76,11 +100,10 @@ def _dictionaries(task: Any) -> Dictionaries:
     )
 
 
-def _dictionary_path(task: Any, side: str) -> str:
-    flags = task_flags(task)
-    language = flags[f"{side}_lang"] or getattr(task, f"{side}_langs", [side])[0]
-    in_folder = Path(*data_folders(flags)[:1], f"dict.{language}.txt")
-    return flags.get("fixed_dictionary") or flags.get(f"{side}_dict") or str(in_folder)
+def _dictionary_in_folder(task: Any, side: str) -> Path:
+    flags = flags_of(task)
+    language = flags[f"{side}_lang"] or getattr(task, f"{side}_langs", [None])[0]
+    return Path(*data_folders(flags)[:1], f"dict.{language}.txt" if language else "dict.txt")
 
 
 def _require_one_dictionary(folders: list[Path]) -> None:
@@ -89,6 +112,6 @@ def _require_one_dictionary(folders: list[Path]) -> None:
     def symbols(path: Path) -> list[bytes]:
         return [line.rpartition(b" ")[0] for line in path.read_bytes().splitlines()]
 
-    for other in (path for folder in folders[1:] for path in folder.glob("dict.*.txt")):
+    for other in (path for folder in folders[1:] for path in folder.glob("dict*.txt")):
         if (first := folders[0] / other.name).is_file() and symbols(first) != symbols(other):
             raise InputError(f"the dictionary {other} is not {first}; binarise both with one.")

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from fairseq_moe.kernels.vocabulary_loss import VocabularyLoss, vocabulary_loss
 from fairseq_moe.moe.losses import balance_loss, budget_loss, z_loss
-from fairseq_moe.plugin.freezing import refuse_decoding_precision
+from fairseq_moe.plugin.model import has_experts
 from fairseq_moe.plugin.statistics import log_statistics, routing_statistics
-from fairseq_moe.plugin.transformer.layout import Layout
 from fairseq_moe.settings import check_limits, setting
+from fairseq_moe.transformer.stack import StackOutput
 
 NAME = "moe_label_smoothed_cross_entropy"
 
@@ -51,9 +51,9 @@ class MoECriterion(LabelSmoothedCrossEntropyCriterion):
     ) -> tuple[Tensor, int, dict[str, Any]]:
         if not reduce:
             raise ValueError("the balancing loss is a sum over the batch, so reduce must be true")
-        refuse_decoding_precision(model)
+        model.refuse_decoding_precision()
         target = sample["target"]
-        scored, extra = model(**sample["net_input"], score=partial(self._score, target))
+        scored, extra = model(**sample["net_input"], score=partial(self._score, sample))
         sample_size = len(target) if self.sentence_avg else sample["ntokens"]
         log = {
             "loss": scored.loss.detach(),
@@ -69,12 +69,12 @@ class MoECriterion(LabelSmoothedCrossEntropyCriterion):
         zero = scored.loss.new_zeros(())
         gate = sum(map(balance_loss, routings.values()), zero)
         z = sum(map(z_loss, routings.values()), zero)
-        if model.moe_layer_names:
+        if has_experts(model):
             log |= routing_statistics(model, routings, gate, z)
 
         # Sums over tokens, like the cross-entropy, so that fairseq normalises all three alike.
         settings, auxiliary = self.settings, zero
-        if settings.moe_gate_loss_wt and model.plan.moe.balance_loss != "none":
+        if settings.moe_gate_loss_wt and model.config.moe.balance_loss != "none":
             auxiliary = auxiliary + settings.moe_gate_loss_wt * gate
         if settings.moe_z_loss_wt:
             auxiliary = auxiliary + settings.moe_z_loss_wt * z
@@ -85,11 +85,16 @@ class MoECriterion(LabelSmoothedCrossEntropyCriterion):
             auxiliary = auxiliary + settings.cmr_gate_loss_wt * sample["ntokens"] * budget
         return scored.loss + auxiliary, sample_size, log
 
-    def _score(self, target: Tensor, features: Tensor, weight: Tensor) -> VocabularyLoss:
-        counted = target != self.padding_idx
-        counted[:, : self.ignore_prefix_size] = False
-        pack = Layout.of(~counted).pack
-        return vocabulary_loss(pack(features), weight, pack(target), self.eps, self.report_accuracy)
+    def _score(self, sample: dict[str, Any], output: StackOutput, weight: Tensor) -> VocabularyLoss:
+        features, target = output.x, sample["target"]
+        # Each real input predicts a word, unless a prefix or the dataset exempts some.
+        if self.ignore_prefix_size or len(features) != sample["ntokens"]:
+            counted = target != self.padding_idx
+            counted[:, : self.ignore_prefix_size] = False
+            features, words = output.layout.unpack(features)[counted], target[counted]
+        else:
+            words = output.layout.pack(target)
+        return vocabulary_loss(features, weight, words, self.eps, self.report_accuracy)
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[dict[str, Any]]) -> None:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from fairseq.hub_utils import GeneratorHubInterface
 from omegaconf import OmegaConf
@@ -64,7 +65,10 @@ class Hub(GeneratorHubInterface):
         self.languages = loaded_card(task).languages  # type: ignore[union-attr]
         # The training run's batches may have been shorter than a sentence of this one.
         batches = cfg.dataset
-        batches.max_tokens = max(batches.max_tokens or MAX_TOKENS, self.max_positions[0])
+        self.source_limit = np.ravel(self.max_positions).tolist()[
+            0
+        ]  # A language model has only one.
+        batches.max_tokens = max(batches.max_tokens or MAX_TOKENS, self.source_limit)
 
     def sample(self, sentences: Any, beam: int = 1, verbose: bool = False, **options: Any) -> Any:
         """A line that is in pieces is answered in pieces, and a skipped one with a blank."""
@@ -124,7 +128,7 @@ class Hub(GeneratorHubInterface):
     def _short_enough(self, sentences: list[Tensor], skip: bool) -> list[int]:
         tags = self.languages.tags
         tagged = tags and tags.encoder_langtok and not tags.lang_tok_replacing_bos_eos
-        limit = self.max_positions[0] - bool(tagged)
+        limit = self.source_limit - bool(tagged)
         for number, tokens in enumerate(sentences, 1):
             if len(tokens) > limit and not skip:
                 raise InputError(

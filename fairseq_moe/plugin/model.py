@@ -1,157 +1,201 @@
-"""`--arch moe_transformer`."""
+"""What makes a `Transformer` a fairseq model, whichever its family."""
 
 import logging
-from argparse import Namespace
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
-from fairseq.models import register_model
-from fairseq.models.transformer import TransformerConfig, TransformerModel, TransformerModelBase
-from fairseq.tasks.language_modeling import LanguageModelingTask
-from fairseq.tasks.masked_lm import MaskedLMTask
-from fairseq.tasks.multilingual_language_modeling import MultilingualLanguageModelingTask
+from fairseq import utils
+from fairseq.distributed import fsdp_wrap
+from fairseq.models import BaseFairseqModel
+from fairseq.models.transformer import DEFAULT_MIN_PARAMS_TO_WRAP
 from torch import Tensor, nn
 
+from fairseq_moe.checkpoints.fitting import fit_to, keep_layers
+from fairseq_moe.checkpoints.migrations import describe_ours
 from fairseq_moe.errors import SettingError
-from fairseq_moe.moe import MoELayer
-from fairseq_moe.moe.sharding import expert_groups
+from fairseq_moe.parallel.mesh import ExpertGroups, expert_groups
 from fairseq_moe.plugin.cards import (
+    flags_of,
     loaded_card,
     require_fit,
-    task_flags,
+    require_languages,
     tokeniser_for,
-    wordless_ids,
 )
-from fairseq_moe.plugin.flags import ExpertPlan, add_flags
-from fairseq_moe.plugin.fork_flags import add_fork_flags
-from fairseq_moe.plugin.freezing import freeze
-from fairseq_moe.plugin.settings import as_namespace, store, take_layers_to_keep
-from fairseq_moe.plugin.state import adapt_state
-from fairseq_moe.plugin.transformer.decoder import Decoder
-from fairseq_moe.plugin.transformer.encoder import Encoder
-from fairseq_moe.plugin.transformer.languages import TargetLanguages
+from fairseq_moe.plugin.config.containers import flat_flags
+from fairseq_moe.plugin.config.families import Family
+from fairseq_moe.plugin.config.flags import FLAGS, Flags
+from fairseq_moe.plugin.config.placement import kept_layers
+from fairseq_moe.plugin.config.typed import Vocabulary, read_config
+from fairseq_moe.plugin.stacks import DecoderAdapter, EncoderAdapter
+from fairseq_moe.settings import placement_flags
+from fairseq_moe.transformer.dropout import Dropout
+from fairseq_moe.transformer.inference import prepare_for_decoding
+from fairseq_moe.transformer.layer import Layer
+from fairseq_moe.transformer.model import Transformer
+from fairseq_moe.transformer.stack import StackOutput
 
-NAME = "moe_transformer"
+Score = Callable[[StackOutput, Tensor], Any]
 
 logger = logging.getLogger(__name__)
 
 
-# Registered without a dataclass: with one, fairseq ignores flags such as --encoder-layers.
-@register_model(NAME)
-class MoETransformerModel(TransformerModelBase):
-    """fairseq's transformer, with experts for the feed-forward network of every Nth layer."""
+class MoEModel(Transformer, BaseFairseqModel):
+    family: ClassVar[Family]
+    encoder_class, decoder_class = EncoderAdapter, DecoderAdapter
+    decoder: DecoderAdapter
+    _is_generation_fast = False
 
-    def __init__(self, cfg: Any, encoder: Encoder, decoder: Decoder) -> None:
-        super().__init__(cfg, encoder, decoder)
-        self.plan: ExpertPlan = cfg.plan
-        self.moe_layer_names = [
-            stack.layer_name(index)
-            for stack in (encoder, decoder)
-            for index, moe in enumerate(self.plan.layers[stack.side])
-            if moe
-        ]
-        ranks = self.plan.moe.expert_parallel_size
-        self.expert_groups = expert_groups(ranks) if ranks > 1 else None
+    def __init__(self, flags: Flags, task: Any, language_tags: Any = None) -> None:
+        words = {"encoder": task.source_dictionary, "decoder": task.target_dictionary}
+        # A language model may score only some of the words that it reads.
+        sizes = {side: len(words[side].symbols) for side in words} | {
+            "output": len(words["decoder"])
+        }
+        self.flags = flags
+        super().__init__(read_config(flags, self.family, Vocabulary(sizes, language_tags or {})))
+        for side, stack in self.stacks().items():
+            vars(stack).update(
+                dictionary=words[side], max_length=self.config.stacks[side].max_length
+            )
+            if path := flags.get(f"{side}_embed_path"):
+                utils.load_embedding(utils.parse_embedding(path), words[side], stack.embed_tokens)
 
     @classmethod
     def add_args(cls, parser: Any) -> None:
-        TransformerModel.add_args(parser)
-        add_flags(parser)
-        add_fork_flags(parser)
+        cls.family.add_flags(parser)
 
     @classmethod
-    def build_model(cls, settings: Any, task: Any) -> "MoETransformerModel":
-        _require_translation(task)
+    def build_model(cls, settings: Any, task: Any) -> "MoEModel":
         if card := loaded_card(task):
+            require_languages(card, task)
             require_fit(card, task)
         # For the commands that read raw text, which ask the task for a tokeniser.
-        task.moe_tokeniser = tokeniser_for(card, task_flags(task))
-        layers_to_keep = take_layers_to_keep(settings)
-        args = as_namespace(settings)
-        # from_namespace would write keys such as encoder_moe_freq into the encoder's config.
-        stock_args = {key: value for key, value in vars(args).items() if "moe" not in key}
-        cfg = TransformerConfig.from_namespace(Namespace(**stock_args))
-        cfg.layers_to_keep = layers_to_keep
-        cfg.no_sinusoids = getattr(args, "moe_no_sinusoids", False)
-        if cfg.no_sinusoids:
+        task.moe_tokeniser = tokeniser_for(card, flags_of(task))
+        logging.getLogger("fairseq_cli.train").addFilter(_is_not_a_count_of_no_shards)
+        flags = flat_flags(settings)
+        if flags.get("moe_no_sinusoids"):
             logger.warning(
                 "this model learnt without positions, under fairseq-moe 0.1.0 on fairseq's main; "
                 "it translates as it did, and a newly trained one will translate far better"
             )
-        cfg.wordless_ids = wordless_ids(task)
-        cfg.plan = ExpertPlan.from_args(args)
-        # These belong to this run, and its checkpoint must open on any hardware.
-        store(settings, {"moe_expert_parallel_size": 1, "moe_kernel": "auto"})
-        cfg.languages = TargetLanguages.of(task) if cfg.plan.moe.route_by == "language" else None
-        logging.getLogger("fairseq_cli.train").addFilter(_is_not_a_count_of_no_shards)
-        return super().build_model(cfg, task)
+        return cls(dict.fromkeys(FLAGS) | flags, task)
 
-    @classmethod
-    def build_encoder(cls, cfg: Any, dictionary: Any, embed_tokens: nn.Embedding) -> Encoder:
-        return Encoder(cfg, cfg.plan, dictionary, embed_tokens)
+    def wrap_layer(self, layer: Layer) -> nn.Module:
+        least = self.flags.get("min_params_to_wrap", DEFAULT_MIN_PARAMS_TO_WRAP)
+        return fsdp_wrap(layer, min_num_params=0 if self.config.checkpoint_activations else least)
 
-    @classmethod
-    def build_decoder(cls, cfg: Any, dictionary: Any, embed_tokens: nn.Embedding) -> Decoder:
-        return Decoder(cfg, cfg.plan, dictionary, embed_tokens)
-
-    def forward(
+    def run(
         self,
-        src_tokens: Tensor,
-        src_lengths: Tensor | None,
-        prev_output_tokens: Tensor,
+        source: Tensor | None,
+        previous: Tensor,
+        score: Score | None = None,
+        features_only: bool = False,
+        alignment_heads: int | None = None,
         return_all_hiddens: bool = True,
-        score: Callable[[Tensor, Tensor], Any] | None = None,
-        **decoder_options: Any,
+        **options: Any,
     ) -> tuple[Any, dict[str, Any]]:
         """Logits (B, L, V), and fairseq's extras plus `routings`: a `Routing` by layer name.
 
-        `score(features, output_weight)` takes the place of the logits. A loss computed that way
-        is part of this call, where DistributedDataParallel can see the weight being used.
+        `score(output, output_weight)` takes the place of the logits. A loss computed that way is
+        part of the forward pass, where DistributedDataParallel can see the weight being used.
         """
-        encoder_out = self.encoder(src_tokens, target_tokens=prev_output_tokens)
-        if score is None:
-            decoder_options["return_all_hiddens"] = return_all_hiddens
-            return self.decoder(prev_output_tokens, encoder_out, **decoder_options)
-        features, extra = self.decoder(
-            prev_output_tokens, encoder_out, features_only=True, need_attn=False
+        decoder = self.decoder
+        languages = None if source is None else self.target_languages(source, previous)
+        if score is not None:
+            output = self.features(source, previous, languages)
+            return score(output, decoder.output_projection.weight), {"routings": output.routings}
+        wanted = decoder.wanted(return_all_hiddens=return_all_hiddens, **options)
+        x, extra = decoder.padded(
+            self.features(source, previous, languages, **wanted), alignment_heads
         )
-        return score(features, self.decoder.output_projection.weight), extra
+        return x if features_only else decoder.output_layer(x), extra
 
-    def moe_layers(self) -> list[MoELayer]:
-        """In the order of `moe_layer_names`."""
-        return [self.get_submodule(name).moe_layer for name in self.moe_layer_names]
+    def target_languages(self, source: Tensor, target: Tensor | None = None) -> Tensor | None:
+        """For routing by language: each sentence's place in the list of them."""
+        return None
 
-    def parameter_counts(self) -> tuple[int, int]:
-        """All of them, on all ranks, and those that one token uses."""
-        moe = self.plan.moe
-        local = sum(w.numel() for layer in self.moe_layers() for w in layer.experts.parameters())
-        others = sum(weight.numel() for weight in self.parameters()) - local
-        experts = local * moe.expert_parallel_size
-        return others + experts, others + experts // moe.expert_count * moe.top_k
+    def blank_rows(self, source: Tensor) -> list[int]:
+        """The sentences that need no answer."""
+        return []
+
+    def flags_to_save(self) -> Flags:
+        """How a checkpoint's flags differ from this run's: it must open on any hardware, as it is."""
+        flags: Flags = {"moe_expert_parallel_size": 1, "moe_kernel": "auto"}
+        for side in self.pruned_layers():
+            stack = self.config.stacks[side]
+            flags |= {f"{side}_layers": stack.layer_count, f"{side}_layers_to_keep": None}
+            flags |= placement_flags(side, stack.moe_layers)
+        return flags
+
+    def pruned_layers(self) -> dict[str, list[int]]:
+        """For each side from which this run drops layers, those that it keeps."""
+        kept = {side: kept_layers(self.flags, side) for side in self.family.sides}
+        return {side: kept[side] for side in kept if len(kept[side]) < self.flags[f"{side}_layers"]}
+
+    def load_state_dict(self, state_dict: Any, strict: bool = True, *_: Any, **__: Any) -> Any:
+        """fairseq would prune by the flags that it passes here, a second time."""
+        return BaseFairseqModel.load_state_dict(self, state_dict, strict)
+
+    def upgrade_state_dict_named(self, state_dict: dict[str, Tensor], name: str) -> None:
+        for side, kept in self.pruned_layers().items():
+            keep_layers(state_dict, side, kept)
+        fit_to(self, state_dict)
+
+    def make_generation_fast_(
+        self, retain_dropout: bool = False, retain_dropout_modules: Any = None, **options: Any
+    ) -> None:
+        super().make_generation_fast_(**options)
+        for name, module in self.named_modules() if retain_dropout else ():
+            if isinstance(module, Dropout):
+                named = (
+                    retain_dropout_modules is None or _stock_owner(name) in retain_dropout_modules
+                )
+                module.acts_in_evaluation = named
 
     def prepare_for_inference_(self, cfg: Any) -> None:
         """fairseq forbids training after this call, so the weights are fixed."""
         super().prepare_for_inference_(cfg)
-        freeze(self, cfg)
+        precision = self.flags["moe_precision"]
+        # The hub passes the training run's settings, whose --bf16 is no request about decoding.
+        if not describe_ours(cfg.get("model")):
+            asked = {name for name in ("fp16", "bf16") if cfg.common[name]}
+            if len(asked) > 1:
+                raise SettingError("--fp16 contradicts --bf16; drop one.")
+            if precision and asked - {precision}:
+                raise SettingError(
+                    f"moe_precision {precision} contradicts --fp16 or --bf16; drop one."
+                )
+            precision = "bf16" if "bf16" in asked else precision
+        prepare_for_decoding(self, precision)
 
-    def upgrade_state_dict_named(self, state_dict: dict[str, Tensor], name: str) -> None:
-        adapt_state(self, state_dict)
+    def refuse_decoding_precision(self) -> None:
+        if self.flags["moe_precision"]:
+            raise SettingError("--moe-precision is for translating; to train or validate, drop it.")
+
+
+def is_ours(model: Any) -> bool:
+    """Unlike `isinstance`, it sees through fairseq's distributed wrappers."""
+    return isinstance(getattr(model, "family", None), Family)
+
+
+def has_experts(model: Any) -> bool:
+    return is_ours(model) and any(stack.moe_layers for stack in model.config.stacks.values())
+
+
+def groups_of(model: Any) -> ExpertGroups | None:
+    """None unless the model's experts are sharded."""
+    ranks = model.config.moe.expert_parallel_size if is_ours(model) else 1
+    return expert_groups(ranks) if ranks > 1 else None
+
+
+def _stock_owner(dropout_name: str) -> str:
+    """The stock class that holds such a dropout, by which --retain-dropout-modules names it."""
+    if "_attn." in dropout_name:
+        return "MultiheadAttention"
+    side = dropout_name.partition(".")[0].title()
+    return f"Transformer{side}LayerBase" if ".layers." in dropout_name else f"Transformer{side}"
 
 
 def _is_not_a_count_of_no_shards(record: logging.LogRecord) -> bool:
     """fairseq calls only sharded weights experts."""
     return not str(record.msg).startswith("num. expert model params: 0 ")
-
-
-def _require_translation(task: Any) -> None:
-    if isinstance(task, LanguageModelingTask | MultilingualLanguageModelingTask | MaskedLMTask):
-        raise SettingError(f"this --task has no source and target for {NAME}; use translation.")
-
-
-def is_ours(model: Any) -> bool:
-    """Unlike `isinstance`, it sees through fairseq's distributed wrappers."""
-    return hasattr(model, "moe_layer_names")
-
-
-def has_experts(model: Any) -> bool:
-    return is_ours(model) and bool(model.moe_layer_names)

@@ -6,50 +6,52 @@ from fairseq_moe.compat import (
     dummy_batches,
     launching,
     literals,
-    loading,
+    mixed_precision,
     multilingual,
     nan_detector,
-    precision,
+    old_numpy,
     resuming,
+    safe_loading,
     stock_transformer,
     torchrun,
     unknown_words,
 )
-from fairseq_moe.plugin import adam
 from fairseq_moe.plugin.hooks import (
-    checkpoint_cards,
+    adam,
     command_line,
-    errors,
     generation,
     lockstep,
+    opening,
+    plain_errors,
+    saving,
     sharded_checkpoints,
     sharded_gradients,
     training,
 )
-from fairseq_moe.plugin.hooks import loading as own_loading
 
 MODULES = (
     torchrun,
     launching,
-    loading,
+    safe_loading,
     literals,
     batching,
     dummy_batches,
     multilingual,
     nan_detector,
-    precision,
+    old_numpy,
+    mixed_precision,
     resuming,
     stock_transformer,
     decoding,
     command_line,
-    own_loading,
+    opening,
     training,
     adam,
     sharded_gradients,
     sharded_checkpoints,
-    checkpoint_cards,  # Outside the slicing, so that other data is refused before any work.
+    saving,  # Outside the slicing, so that other data is refused before any work.
     lockstep,
     generation,
     unknown_words,  # Outside the choice of a search, whose hypotheses it edits.
-    errors,
+    plain_errors,
 )

@@ -6,7 +6,7 @@ import torch
 from fairseq import metrics
 from torch import Tensor
 
-from fairseq_moe.moe.routing import Routing
+from fairseq_moe.moe.record import Routing
 
 LOAD = "_moe_load"  # The underscore hides a meter from the log.
 FIRST_LOAD = "_moe_first_load"
@@ -18,12 +18,12 @@ def routing_statistics(
     model: Any, routings: dict[str, Routing], gate_loss: Tensor, z_loss: Tensor
 ) -> dict[str, Any]:
     """Sums for one micro-batch. Their keys and shapes do not depend on which layers ran."""
-    expert_count = model.plan.moe.expert_count
-    load = gate_loss.new_zeros(len(model.moe_layer_names), expert_count, dtype=torch.int64)
+    moe, names = model.config.moe, list(model.moe_layers())
+    load = gate_loss.new_zeros(len(names), moe.expert_count, dtype=torch.int64)
     first_load, dropped = torch.zeros_like(load), load.new_zeros(())
     entropy, cmr_gate = torch.zeros_like(gate_loss), torch.zeros_like(gate_loss)
     for name, routing in routings.items():
-        row = model.moe_layer_names.index(name)
+        row = names.index(name)
         load[row], first_load[row] = routing.loads()
         entropy += torch.special.entr(routing.probabilities).sum()
         dropped += (routing.assignments != routing.choices).sum()
@@ -37,7 +37,7 @@ def routing_statistics(
         "moe_dropped": dropped,
         LOAD: load,
         FIRST_LOAD: first_load,
-    } | ({"cmr_gate": cmr_gate} if model.plan.moe.cmr else {})
+    } | ({"cmr_gate": cmr_gate} if moe.cmr else {})
 
 
 def log_statistics(logging_outputs: list[dict[str, Any]]) -> None:

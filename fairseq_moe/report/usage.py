@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fairseq_moe.moe.routing import Routing, count_by_expert
+from fairseq_moe.moe.record import Routing, count_by_expert
 
 TOKENS_SHOWN = 8
 

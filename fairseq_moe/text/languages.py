@@ -1,5 +1,6 @@
 """Which languages a model translates, and how its input names them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -63,7 +64,7 @@ class Languages:
             tags = Tags.of(task, pairs)
             return cls(pairs, tags.langs or (), tags)
         source, target = task.get("source_lang"), task.get("target_lang")
-        return cls((f"{source}-{target}",) if source and target else ())
+        return cls((f"{source}-{target}",), (target,)) if source and target else cls()
 
     def trained_after(self, earlier: "Languages") -> "Languages":
         """Only a tag can ask for a language that the latest training left out."""
@@ -77,14 +78,16 @@ class Languages:
         if target is None:
             from_source = [b for a, b in pairs if a == source]
             target = _only("target", from_source or [b for _, b in pairs])
-        elif self.targets and not PLACEHOLDERS & {target, *self.targets}:
+        else:
             _require_among("target", target, self.targets)
         if source is None:
             sources = [a for a, b in pairs if b == target] or [a for a, _ in pairs]
             tagged = self.tags and self.tags.encoder_langtok == "src"
             source = _only("source", sources if tagged else sources[:1])
-        elif self.tags and self.tags.langs:
-            _require_among("source", source, self.tags.langs)
+        else:
+            _require_among(
+                "source", source, self.tags.langs if self.tags else [a for a, _ in pairs]
+            )
         return source, target
 
 
@@ -98,8 +101,8 @@ def _only(side: str, choices: list[str]) -> str:
     return choices[0]
 
 
-def _require_among(side: str, language: str, choices: tuple[str, ...]) -> None:
-    if language not in choices:
+def _require_among(side: str, language: str, choices: Sequence[str] | None) -> None:
+    if choices and language not in choices and not PLACEHOLDERS & {language, *choices}:
         raise SettingError(
             f"the model has no {side} language {language}; --{side}-lang can be {', '.join(choices)}."
         )

@@ -23,7 +23,7 @@ def sentences(path: Path) -> Iterator[str]:
                     yield normalise(sentence.decode())
     except UnicodeError as error:
         raise InputError(
-            f"line {number} of {path} is not UTF-8; save the file as UTF-8."
+            f"line {number} of {path} is not UTF-8 text; save the file as UTF-8."
         ) from error
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise InputError(f"{path} is truncated or is not a gzip file.") from error

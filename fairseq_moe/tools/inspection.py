@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -13,18 +14,22 @@ from fairseq import models, tasks
 from torch import Tensor
 from tqdm import tqdm
 
+from fairseq_moe.checkpoints.data_paths import trained_folder
 from fairseq_moe.checkpoints.file import Checkpoint
+from fairseq_moe.checkpoints.fitting import require_vocabulary_size
 from fairseq_moe.errors import InputError
 from fairseq_moe.moe import MoELayer, Routing
-from fairseq_moe.plugin.cards import data_folders, described_by, require_fit, task_flags
+from fairseq_moe.plugin.cards import described_by, flags_of, require_fit
 from fairseq_moe.text.languages import Languages
-from fairseq_moe.tools.configuration import complete_settings, default_arguments
+from fairseq_moe.tools.model_settings import complete_flags, default_arguments
 
 MAX_TOKENS = 4096
 
 
 def language_pairs(checkpoint: Checkpoint, data: Path) -> list[str]:
     """Those that it was trained on or, for a model that names none, those of the data."""
+    if not checkpoint.has_encoder:
+        return ["text"]
     found = sorted({path.name.split(".")[1] for path in data.glob("*.*-*.*.idx")})
     return list(checkpoint.card.languages.pairs) or found
 
@@ -37,37 +42,32 @@ def open_task(checkpoint: Checkpoint, data: Path, pair: str | None = None) -> An
         )
     if pair and pair not in pairs:
         raise InputError(f"the model does not translate {pair}; choose from {', '.join(pairs)}.")
-    args = default_arguments(data, checkpoint.settings("task"))
-    args.source_lang, args.target_lang = (pair or pairs[0]).split("-", 1)
-    if (tags := checkpoint.card.languages.tags) and tags.langs:
-        args.langs, args.lang_dict = list(tags.langs), None
+    args = default_arguments(checkpoint, data)
+    if checkpoint.has_encoder:
+        args.source_lang, args.target_lang = (pair or pairs[0]).split("-", 1)
     task = tasks.setup_task(args)
     require_fit(checkpoint.card, task)
     for side, words in (("encoder", task.source_dictionary), ("decoder", task.target_dictionary)):
-        if len(words) != (
-            size := len(checkpoint.weights.get(f"{side}.embed_tokens.weight", words))
-        ):
-            raise InputError(
-                f"the dictionary in {data} has {len(words)} entries and the model's has {size}; "
-                "give --data the folder that it was trained on."
-            )
+        require_vocabulary_size(checkpoint.weights, side, len(words.symbols))
     return task
 
 
-def complete_card(checkpoint: Checkpoint, data: Path | None) -> None:
+def complete_card(checkpoint: Checkpoint, data: Path | None, say: bool = True) -> None:
     """Add what the card lacks from `data` or, failing that, from the folder it was trained on."""
+    card, saved = checkpoint.card, checkpoint.card.languages
     if data is not None:
-        task, card = open_task(checkpoint, data), checkpoint.card
-        languages = card.languages if card.languages.pairs else Languages.of(task_flags(task))
+        task = open_task(checkpoint, data)
+        found = Languages.of(flags_of(task))
+        if saved.pairs and not (saved.tags and saved.tags.langs is None):
+            found = saved
+        languages = replace(found, pairs=saved.pairs or found.pairs)
         checkpoint.card = replace(described_by(task, card), languages=languages)
-    elif not checkpoint.card.dictionaries:
-        for folder in data_folders(checkpoint.settings("task"))[:1]:
-            with suppress(InputError, OSError):
-                complete_card(checkpoint, folder)
-                print(
-                    f"note: the dictionaries come from {folder}; --data names another folder.",
-                    file=sys.stderr,
-                )
+    elif not card.dictionaries and (folder := trained_folder(checkpoint)):
+        with suppress(InputError, OSError):
+            complete_card(checkpoint, folder)
+        if say and checkpoint.card.dictionaries:
+            note = f"note: the dictionaries come from {folder}; --data names another folder."
+            print(note, file=sys.stderr)
 
 
 class Record(NamedTuple):
@@ -86,10 +86,10 @@ class Record(NamedTuple):
 @torch.no_grad()
 def records(checkpoint: Checkpoint, data: Path, subset: str, pair: str | None) -> Iterator[Record]:
     """With the references as the decoder's input. `pair` is like "en-de"; None is every pair."""
-    args = complete_settings(checkpoint.settings())
+    args = Namespace(**complete_flags(checkpoint))
     model = models.build_model(args, open_task(checkpoint, data, pair)).eval()
     model.load_state_dict(dict(checkpoint.weights))
-    layers, seen = dict(zip(model.moe_layer_names, model.moe_layers(), strict=True)), {}
+    layers, seen = model.moe_layers(), {}
     for layer in layers.values():
         layer.register_forward_pre_hook(lambda module, inputs: seen.update({module: inputs[0]}))
 
@@ -97,9 +97,10 @@ def records(checkpoint: Checkpoint, data: Path, subset: str, pair: str | None) -
         for sample in _batches(open_task(checkpoint, data, language), subset, model, language):
             inputs = sample["net_input"]
             for name, routing in model(**inputs, score=lambda *_: None)[1]["routings"].items():
-                in_encoder, layer = name.startswith("encoder"), layers[name]
-                words = (model.encoder if in_encoder else model.decoder).dictionary
-                ids = inputs["src_tokens" if in_encoder else "prev_output_tokens"]
+                side, layer = name.partition(".")[0], layers[name]
+                words, ids = model.stacks()[side].dictionary, inputs["src_tokens"]
+                if side == "decoder":
+                    ids = inputs.get("prev_output_tokens", ids)
                 real = ids != words.pad()
                 yield Record(
                     name,
@@ -122,7 +123,7 @@ def _batches(task: Any, subset: str, model: Any, language: str) -> Any:
         max_positions=model.max_positions(),
         ignore_invalid_inputs=True,
     )
-    if "prev_output_tokens" not in batches.first_batch["net_input"]:
+    if batches.first_batch["target"] is None:
         raise InputError(
             f"the {subset} set of {language} has no references; choose another --subset."
         )

@@ -12,14 +12,6 @@ from fairseq_moe.errors import InputError
 
 DRAFT = ".draft-"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-DATA_FILES = ("dict*.txt", "*.idx", "*.bin", "*.model", "lang*.txt")
-
-
-def data_files(folder: Path | None) -> list[Path]:
-    """A data folder, and what fairseq reads in it."""
-    if folder is None:
-        return []
-    return [folder, *(path for pattern in DATA_FILES for path in folder.glob(pattern))]
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """`fairseq-moe prune`."""
 
+import math
 from collections import defaultdict
 from pathlib import Path
 
@@ -8,11 +9,11 @@ from tqdm import tqdm
 from fairseq_moe.checkpoints.edits import keep_experts, undo_renormalisation
 from fairseq_moe.checkpoints.selection import TokenSample
 from fairseq_moe.errors import SettingError
-from fairseq_moe.tools.configuration import complete_settings, read_moe
+from fairseq_moe.moe import MoEConfig
+from fairseq_moe.tools.inputs import inputs_of
 from fairseq_moe.tools.inspection import complete_card, records
-from fairseq_moe.tools.output import data_files, new_output
-
-PRUNABLE = ("softmax", "sigmoid", "cosine", "balanced", "expert_choice")
+from fairseq_moe.tools.model_settings import config_of, read_moe
+from fairseq_moe.tools.output import new_output
 
 
 def prune(
@@ -25,18 +26,10 @@ def prune(
     force: bool = False,
 ) -> None:
     """Keep, in each layer, the experts that best preserve its outputs on the data."""
-    with new_output(output, force, checkpoint, *data_files(data)) as draft:
+    with new_output(output, force, *inputs_of([checkpoint], data)) as draft:
         model = read_moe(checkpoint)
-        args = complete_settings(model.settings())
-        if args.moe_router not in PRUNABLE:
-            raise SettingError(
-                f"--moe-router {args.moe_router} has no score for each expert to prune by."
-            )
-        if not args.moe_top_k <= keep < args.moe_expert_count:
-            raise SettingError(
-                f"--keep cannot be {keep}; a token visits {args.moe_top_k} of {args.moe_expert_count} experts, "
-                "so keep at least the first number and fewer than the second."
-            )
+        moe = config_of(model, None, checkpoint).moe
+        _require_prunable(moe, keep)
         complete_card(model, data)
         samples: dict[str, TokenSample] = defaultdict(TokenSample)
         latest = {}
@@ -44,7 +37,7 @@ def prune(
             samples[record.name].add(record.tokens, record.routing.logits, record.sentences)
             latest[record.name] = record
         fixed_route = (
-            args.moe_route_by == "language" and bool(lang_pair) and args.moe_router != "sigmoid"
+            moe.route_by == "language" and bool(lang_pair) and moe.router_class.scores_sum_to_one
         )
         for name, record in tqdm(latest.items(), "layers", disable=None):
             kept = samples[name].best_experts(record.layer, keep, fixed_route)
@@ -52,6 +45,22 @@ def prune(
             model.card = model.card.edited(f"{name} keeps the experts {kept.tolist()}")
             if fixed_route:
                 mass = record.routing.probabilities[0, kept].sum().item()
-                undo_renormalisation(model.weights, name, mass, args.moe_top_k)
+                undo_renormalisation(model.weights, name, mass, moe.top_k)
         model.settings()["moe_expert_count"] = keep
         model.write(draft)
+
+
+def _require_prunable(moe: MoEConfig, keep: int) -> None:
+    if not moe.router_class.prunable:
+        raise SettingError(f"--moe-router {moe.router} has no score for each expert to prune by.")
+    if not moe.top_k <= keep < moe.expert_count:
+        raise SettingError(
+            f"--keep cannot be {keep}; a token visits {moe.top_k} of {moe.expert_count} experts, "
+            "so keep at least the first number and fewer than the second."
+        )
+    least = math.ceil(moe.top_k / moe.top_groups) * moe.expert_groups
+    if keep % moe.expert_groups or keep < least:
+        raise SettingError(
+            f"--keep cannot be {keep} with --moe-expert-groups {moe.expert_groups}; "
+            f"keep a multiple of that, from {least}."
+        )

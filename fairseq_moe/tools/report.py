@@ -5,9 +5,10 @@ from pathlib import Path
 
 from fairseq_moe.report.page import render
 from fairseq_moe.report.usage import LayerUsage
-from fairseq_moe.tools.configuration import read_moe
+from fairseq_moe.tools.inputs import inputs_of
 from fairseq_moe.tools.inspection import records
-from fairseq_moe.tools.output import data_files, new_output
+from fairseq_moe.tools.model_settings import read_moe
+from fairseq_moe.tools.output import new_output
 
 
 def report(
@@ -20,7 +21,7 @@ def report(
     force: bool = False,
 ) -> None:
     """Write a page, or its numbers, on how the experts are used."""
-    with new_output(output, force, checkpoint, *data_files(data)) as draft:
+    with new_output(output, force, *inputs_of([checkpoint], data)) as draft:
         usage: dict[str, LayerUsage] = {}
         for record in records(read_moe(checkpoint), data, subset, lang_pair):
             layer = usage.setdefault(

@@ -8,12 +8,27 @@ import torch
 
 from fairseq_moe.checkpoints.edits import upcycle_layer
 from fairseq_moe.checkpoints.file import Checkpoint
-from fairseq_moe.errors import InputError, SettingError
-from fairseq_moe.plugin.flags import ExpertPlan
+from fairseq_moe.errors import InputError, SettingError, flag
+from fairseq_moe.moe import MoELayer
 from fairseq_moe.text.languages import Tags
-from fairseq_moe.tools.configuration import as_moe_checkpoint, complete_settings, stock_settings
+from fairseq_moe.tools.inputs import inputs_of
 from fairseq_moe.tools.inspection import complete_card
-from fairseq_moe.tools.output import data_files, new_output
+from fairseq_moe.tools.model_settings import (
+    as_moe_checkpoint,
+    config_of,
+    require_weights_for,
+    stock_flags,
+)
+from fairseq_moe.tools.output import new_output
+from fairseq_moe.transformer.activations import build_activation
+
+# With their defaults. They would change a width, or belong to one run.
+INAPPLICABLE = {
+    "moe_expert_ffn_dim": None,
+    "moe_expert_parallel_size": 1,
+    "moe_precision": None,
+    "moe_kernel": "auto",
+}
 
 
 def upcycle(
@@ -25,7 +40,7 @@ def upcycle(
 ) -> None:
     """Make each expert a copy of the dense network. Settings are like `moe_expert_count=8`."""
     with (
-        new_output(output, force, checkpoint, *data_files(data)) as draft,
+        new_output(output, force, *inputs_of([checkpoint], data)) as draft,
         torch.random.fork_rng([]),
     ):
         torch.manual_seed(1)
@@ -33,17 +48,19 @@ def upcycle(
         if any(".moe_layer." in key for key in dense.weights):
             raise InputError(f"{checkpoint} has experts already; give a dense checkpoint.")
         complete_card(dense, data)
-        dense = as_moe_checkpoint(dense, stock_settings(dense) | {"moe_freq": 0}, checkpoint)
-        settings = stock_settings(dense) | moe_settings
-        plan = ExpertPlan.from_args(complete_settings(settings))
-        _require_usable(plan, dense.card.languages.tags)
-        for side, layers in plan.layers.items():
-            for index, moe in enumerate(layers):
-                if moe:
-                    upcycle_layer(dense.weights, f"{side}.layers.{index}", moe)
+        _require_usable(moe_settings, dense.card.languages.tags)
+        require_weights_for(dense, stock_flags(dense) | {"moe_freq": 0}, checkpoint)
+        flags = stock_flags(dense) | moe_settings
+        config = config_of(dense, flags, checkpoint)
+        moe, activation = config.moe, build_activation(config.activation, 0)
+        for side, stack in config.stacks.items():
+            for index in stack.moe_layers:
+                layer = MoELayer(stack.model_dim, stack.hidden_dim, moe, activation)
+                upcycle_layer(dense.weights, f"{side}.layers.{index}", layer)
         dense.card = dense.card.edited(f"upcycled with {sorted(moe_settings.items())}")
-        as_moe_checkpoint(dense, settings, checkpoint).write(draft)
-    if plan.moe.router == "expert_choice" or (plan.moe.top_k == 1 and plan.moe.router != "hash"):
+        as_moe_checkpoint(dense, flags, checkpoint).write(draft)
+    router = moe.router_class
+    if router.reads_whole_sentence or (moe.top_k == 1 and router.learns):
         print(
             "note: with this routing a token's weights do not sum to 1, so the model will translate "
             "differently from the dense one until it has trained.",
@@ -51,16 +68,11 @@ def upcycle(
         )
 
 
-def _require_usable(plan: ExpertPlan, tags: Tags | None) -> None:
-    inapplicable = {
-        "--moe-expert-ffn-dim": plan.flags.moe_expert_ffn_dim,
-        "--moe-expert-parallel-size": plan.moe.expert_parallel_size > 1,
-        "--moe-precision": plan.flags.moe_precision,
-        "--moe-kernel": plan.moe.kernel != "auto",
-    }
-    for name in filter(inapplicable.get, inapplicable):
-        raise SettingError(f"{name} does not apply here; drop it.")
-    if plan.moe.route_by == "language" and not (tags and tags.name_the_target):
+def _require_usable(flags: dict[str, Any], tags: Tags | None) -> None:
+    for name, default in INAPPLICABLE.items():
+        if flags.get(name, default) != default:
+            raise SettingError(f"{flag(name)} does not apply here; drop it.")
+    if flags.get("moe_route_by") == "language" and not (tags and tags.name_the_target):
         raise SettingError(
             "--moe-route-by language needs a model that was trained with a tag for the target "
             "language; drop it."

@@ -10,7 +10,7 @@ from fairseq.utils import move_to_cuda
 from fairseq_moe import MoEConfig, MoELayer, balance_loss
 from fairseq_moe.kernels import grouped_torch, hardware
 from tests.support.commands import generate, train
-from tests.support.fused import check_backend, check_layer
+from tests.support.grouped import check_backend, check_layer
 from tests.support.models import batch, build, loss_and_gradients
 from tests.support.searches import assert_same_hypotheses, both_searches, talkative
 

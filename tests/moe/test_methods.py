@@ -1,6 +1,7 @@
 """Each method's formula, against values worked out from its definition."""
 
 import math
+import random
 from statistics import NormalDist, mean, pvariance
 
 import pytest
@@ -207,3 +208,30 @@ def test_routers_and_losses_move_to_another_device_after_a_first_forward(setting
         results = [*vars(routing).values(), balance_loss(routing), z_loss(routing)]
         assert {result.device.type for result in results if result is not None} == {device}
     assert torch.equal(inputs[1], torch.arange(6))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_two_level_routing_picks_groups_and_then_experts(seed):
+    rng = random.Random(seed)
+    groups, size = rng.randint(2, 4), rng.randint(1, 4)
+    top_groups = rng.randint(1, groups)
+    top_k = rng.randint(1, top_groups * size)
+    settings = {"expert_groups": groups, "top_groups": top_groups, "bias_update_rate": 0.1}
+    layer = MoELayer(8, 8, MoEConfig(groups * size, top_k, router="sigmoid", **settings))
+    layer.router.balance.bias.normal_()
+    routing = layer(torch.randn(30, 8))[1]
+    for logits, choices in zip(routing.logits, routing.choices.tolist(), strict=True):
+        worth = (logits.sigmoid() + layer.router.balance.bias).tolist()
+        members = [range(start, start + size) for start in range(0, groups * size, size)]
+        counted = math.ceil(top_k / top_groups)
+        members.sort(key=lambda group: -sum(sorted(worth[e] for e in group)[-counted:]))
+        allowed = [expert for group in members[:top_groups] for expert in group]
+        assert choices == sorted(allowed, key=lambda expert: -worth[expert])[:top_k]
+
+
+@pytest.mark.parametrize("settings", [{"router": "balanced"}, {"second_expert_policy": "sampling"}])
+def test_no_way_of_choosing_leaves_the_group(settings):
+    choices = MoELayer(8, 8, MoEConfig(9, expert_groups=3, **settings))(torch.randn(500, 8))[
+        1
+    ].choices
+    assert torch.equal(choices[:, 0] // 3, choices[:, 1] // 3) and len(choices.unique()) == 9

@@ -4,8 +4,10 @@ import shutil
 
 import pytest
 import torch
+from fairseq.checkpoint_utils import load_model_ensemble
 
 from fairseq_moe.checkpoints.file import Checkpoint
+from fairseq_moe.checkpoints.fitting import keep_layers
 from fairseq_moe.errors import InputError
 from fairseq_moe.plugin import MoETransformerModel
 from tests.support.commands import (
@@ -165,3 +167,98 @@ def test_average_takes_only_what_descends_from_one_run(prepared, bilingual, tmp_
         (pruned("a", [0, 1, 2, 3]), pruned("b", [3, 2, 1, 0])),
     ):
         assert "one run" in refusal(f"average {first} {second} --output", tmp_path / "output")
+
+
+def test_average_compares_the_dictionaries_of_earlier_checkpoints(
+    other_prepared, bilingual, tmp_path
+):
+    def of_another_corpus(state):
+        as_of_0_1_0(state)
+        state["cfg"]["task"]["data"] = str(other_prepared)
+
+    first, second = (
+        edited(bilingual, tmp_path / f.__name__, f) for f in (as_of_0_1_0, of_another_corpus)
+    )
+    result = tool(f"average {first} {second} --output {tmp_path}/mean.pt", check=False)
+    assert "one run" in error_of(result)
+
+
+def test_a_relative_data_path_starts_where_training_ran(
+    prepared, other_prepared, bilingual, tmp_path
+):
+    def trained_in_a(state):
+        as_of_0_1_0(state)
+        state["cfg"]["task"]["data"], state["cfg"]["checkpoint"]["save_dir"] = "bin", "run"
+
+    shutil.copytree(prepared, tmp_path / "a/bin")
+    shutil.copytree(other_prepared, tmp_path / "bin")
+    (tmp_path / "a/run").mkdir()
+    old = edited(bilingual, tmp_path / "a/run/old.pt", trained_in_a)
+    tool(f"average {old} --output found.pt", cwd=tmp_path)
+    assert_describes(tmp_path / "found.pt", prepared)
+    overwriting = tool(
+        f"average {old} --force --output a/bin/dict.de.txt", cwd=tmp_path, check=False
+    )
+    assert "is an input" in error_of(overwriting)
+    tool(f"average {shutil.copy(old, tmp_path)} --output moved.pt", cwd=tmp_path)
+    assert Checkpoint.read(tmp_path / "moved.pt").card.dictionaries is None
+
+
+def test_each_model_of_an_ensemble_has_the_language_and_the_tags(
+    prepared, bilingual, multilingual, tmp_path
+):
+    def french(state):
+        state["task_state"]["fairseq_moe"]["languages"].update(pairs=("en-fr",), targets=("fr",))
+
+    def untagged(state):
+        state["task_state"]["fairseq_moe"]["languages"]["tags"]["decoder_langtok"] = False
+
+    for model, edit, message in (
+        (bilingual, french, "can be fr"),
+        (multilingual, untagged, "--decoder-langtok"),
+    ):
+        both = f"{model}:{edited(model, tmp_path / 'other.pt', edit)}"
+        assert message in error_of(generate(prepared, both, "-t de", check=False))
+
+
+def test_an_earlier_checkpoint_knows_its_pair_and_asks_for_its_data(prepared, bilingual, tmp_path):
+    old = edited(bilingual, tmp_path / "old.pt", as_of_0_1_0)
+    assert "no target language fr" in error_of(generate(prepared, old, "-t fr", check=False))
+    assert "give the data folder" in error_of(interactive(tmp_path, old, [], check=False))
+    assert "absent is not a data folder" in error_of(generate("absent", bilingual, check=False))
+
+
+@pytest.mark.parametrize("flag", ["--lang-dict", "--fixed-dictionary"])
+def test_a_file_that_orders_the_tags_is_not_forgotten(prepared, other_prepared, tmp_path, flag):
+    words = (prepared / "dict.en.txt").read_text() + "__en__ 1\n__fr__ 1\n__de__ 1\n"
+    (tmp_path / "file").write_text("en\nfr\nde\n" if flag == "--lang-dict" else words)
+    task = f"--task translation_multi_simple_epoch --decoder-langtok {flag} {tmp_path}/file"
+    train(prepared, tmp_path, f"{task} --lang-pairs en-de --max-update 1 --disable-validation")
+    new, brief = tmp_path / "checkpoint_last.pt", "-t de --max-len-b 3"
+    old = edited(new, tmp_path / "old.pt", as_of_0_1_0)
+    tool(f"average {old} --data {prepared} --output {tmp_path}/upgraded.pt")
+    expected = generate(prepared, new, f"{task} --lang-pairs en-de -s en {brief}").rows("H")
+    for path in (new, old, tmp_path / "upgraded.pt"):
+        assert generate(prepared, path, brief).rows("H") == expected
+    assert REFUSED in error_of(generate(other_prepared, new, brief, check=False))
+    report = tool(f"report {old} --data {prepared} --force --output {tmp_path}/file", check=False)
+    assert "is an input" in error_of(report)
+    train(
+        prepared, tmp_path / "fr", f"--finetune-from-model {old} --lang-pairs en-fr --max-update 1"
+    )
+    tuned = Checkpoint.read(tmp_path / "fr/checkpoint_last.pt").card
+    assert tuned.dictionaries.target[-3:] == ("__en__", "__fr__", "__de__")
+
+
+def test_layers_that_an_earlier_release_pruned_keep_their_kind(bilingual, tmp_path):
+    def pruned(state):
+        as_of_0_1_0(state)
+        keep_layers(state["model"], "encoder", [1])
+        origins = {"moe_encoder_layer_origins": [1], "moe_decoder_layer_origins": [0, 1]}
+        vars(state["cfg"]["model"]).update(origins, encoder_layers=1)
+
+    old = edited(bilingual, tmp_path / "old.pt", pruned)
+    (model,), _ = load_model_ensemble([str(old)])
+    (expected,), _ = load_model_ensemble([str(bilingual)], {"encoder_layers_to_keep": "1"})
+    assert list(model.moe_layers()) == ["encoder.layers.0", "decoder.layers.1"]
+    assert model.config == expected.config

@@ -10,12 +10,13 @@ from fairseq import metrics
 from fairseq.trainer import Trainer
 from torch.testing import assert_close
 
+from tests.support import faults
 from tests.support.commands import MOE, STOCK, USER_DIR, generate, hydra_train, train
 from tests.support.models import batch, build, config
 
 KEYS = {"moe_gate_loss", "moe_z_loss", "moe_max_load", "moe_unused", "moe_dropped", "moe_entropy"}
 PRECISIONS = ["--fp16", "--memory-efficient-fp16", "--bf16", "--memory-efficient-bf16", "--amp"]
-SHORT = "--max-update 12 --dropout 0 --disable-validation --fp16-init-scale 4"
+SHORT = "--max-update 12 --dropout 0 --disable-validation --fp16-init-scale 4 --amp-init-scale 4"
 
 
 def load(folder):
@@ -44,8 +45,14 @@ def test_log_counts_all_parameters_and_the_active_ones(fp32_run):
 def test_each_precision_follows_fp32_and_decodes_in_fp16(
     data, tmp_path, fp32_run, precision, dispatch
 ):
-    result = train(data, tmp_path, f"{SHORT} {precision} --moe-dispatch {dispatch}")
+    result = train(
+        data,
+        tmp_path,
+        f"{SHORT} {precision} --moe-dispatch {dispatch}",
+        prepare=faults.amp_on_the_cpu,
+    )
     assert result.series() == pytest.approx(fp32_run.series(), rel=0.03)
+    assert result.series("gnorm") != fp32_run.series("gnorm")
     if precision != "--amp":
         weight = load(tmp_path)["model"]["encoder.layers.1.moe_layer.experts.fc1.weight"]
         assert torch.equal(weight, weight.to(torch.half if "fp16" in precision else torch.bfloat16))

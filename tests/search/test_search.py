@@ -9,9 +9,9 @@ import torch
 from fairseq.token_generation_constraints import pack_constraints
 from torch.testing import assert_close
 
-from fairseq_moe.search import cache
 from fairseq_moe.search.candidates import best_candidates
 from fairseq_moe.search.rules import ban_repeats
+from fairseq_moe.transformer import cache
 from tests.support.commands import STOCK
 from tests.support.models import PAD, batch, build, sentences
 from tests.support.searches import assert_same_hypotheses, both_searches, talkative

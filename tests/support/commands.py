@@ -26,6 +26,11 @@ SMALL = """--encoder-layers 2 --decoder-layers 2 --encoder-embed-dim 32 --encode
 MOE = f"""--arch moe_transformer_tiny {SMALL} --moe-expert-count 4
     --criterion moe_label_smoothed_cross_entropy"""
 STOCK = f"--arch transformer {SMALL} --criterion label_smoothed_cross_entropy"
+SMALL_LM = """--task language_modeling --tokens-per-sample 64 --decoder-layers 2 --decoder-embed-dim 32
+    --decoder-input-dim 32 --decoder-output-dim 32 --decoder-ffn-embed-dim 48 --decoder-attention-heads 2"""
+LM_ARCH = "--arch moe_transformer_lm"
+MOE_LM = f"{LM_ARCH} {SMALL_LM} --moe-expert-count 4 --criterion moe_label_smoothed_cross_entropy"
+STOCK_LM = f"--arch transformer_lm {SMALL_LM} --criterion label_smoothed_cross_entropy"
 TRAINING = """--optimizer adam --lr 0.005 --max-tokens 400 --no-epoch-checkpoints --num-workers 0
     --log-format json --log-interval 1"""
 

@@ -1,8 +1,9 @@
-"""Things that go wrong on one rank. Each runs inside that rank's process, before the command."""
+"""Faults and probes. Each runs inside a command's process, before the command."""
 
 import os
 import shutil
 import signal
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -54,7 +55,7 @@ def killed_while_copying_a_checkpoint():
 
 
 def everything_to_expert_0(rank):
-    from fairseq_moe.moe.router import Router
+    from fairseq_moe.moe.routers.base import Router
 
     Router.choose = lambda self, scores, hints: scores.new_zeros(len(scores), 1, dtype=torch.int64)
 
@@ -96,3 +97,9 @@ def killed_before_a_rename():
 
 def own_file(rank):
     Trainer.checkpoint_suffix = f"-shard{rank}"
+
+
+def amp_on_the_cpu(replace=setattr):
+    """fairseq's --amp asks CUDA for its autocast and its scaler, so on a CPU it would be fp32."""
+    replace(torch.cuda.amp, "autocast", partial(torch.autocast, "cpu", torch.float16))
+    replace(torch.cuda.amp, "GradScaler", partial(torch.amp.GradScaler, "cpu"))

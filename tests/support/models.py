@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from operator import itemgetter
 from types import SimpleNamespace
 
 import torch
@@ -9,10 +10,11 @@ from fairseq import checkpoint_utils, criterions, models, options
 from fairseq.data import Dictionary
 from fairseq.data.language_pair_dataset import collate
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from fairseq.tasks.language_modeling import LanguageModelingTask
 from fairseq.tasks.translation import TranslationConfig, TranslationTask
 
 import fairseq_moe.plugin  # noqa: F401
-from tests.support.commands import MOE
+from tests.support.commands import LM_ARCH, MOE, MOE_LM
 
 PAD, EOS = 1, 2
 
@@ -30,15 +32,25 @@ def parse(flags="", model=MOE):
 
 
 def build(flags="", model=MOE, seed=0, words=36):
-    args = parse(flags, model)
-    task = TranslationTask(TranslationConfig(), dictionary(words), dictionary(words))
+    """`inputs` turns a batch into the arguments of the model, which may be a language model."""
+    args = parse(flags, MOE_LM if LM_ARCH in flags else model)
+    if args.task == "language_modeling":
+        task, inputs = LanguageModelingTask(args, dictionary(words)), _target_side
+    else:
+        task = TranslationTask(TranslationConfig(), dictionary(words), dictionary(words))
+        inputs = itemgetter("net_input")
     torch.manual_seed(seed)
     return SimpleNamespace(
         args=args,
         task=task,
+        inputs=inputs,
         model=models.build_model(args, task),
         criterion=criterions.build_criterion(args, task),
     )
+
+
+def _target_side(sample):
+    return {"src_tokens": sample["net_input"]["prev_output_tokens"]}
 
 
 def config(flags="", model=MOE):
@@ -64,7 +76,7 @@ def batch(pairs=None, left_source=True, left_target=False, width=None):
 def loss_and_gradients(built, sample, seed=0):
     built.model.zero_grad()
     torch.manual_seed(seed)
-    loss, _, log = built.criterion(built.model, sample)
+    loss, _, log = built.criterion(built.model, sample | {"net_input": built.inputs(sample)})
     loss.backward()
     named = built.model.named_parameters()
     return loss.detach(), {name: p.grad for name, p in named if p.grad is not None}, log

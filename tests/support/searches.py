@@ -1,9 +1,12 @@
 """Runs the fast search beside fairseq's own."""
 
+from contextlib import nullcontext
+
 import torch
 from fairseq.sequence_generator import SequenceGenerator
 from torch.testing import assert_close
 
+from fairseq_moe.compat.patching import REGISTRY
 from fairseq_moe.plugin.generator import MoEGenerator
 from tests.support.models import EOS, build
 
@@ -23,7 +26,10 @@ def both_searches(builts, options, sample, **arguments):
     fast = task.build_generator(models, options)
     stock = task.build_generator(models, options, seq_gen_cls=SequenceGenerator)
     assert type(fast) is MoEGenerator and fast.is_fast
-    return [generator.generate(models, sample, **arguments) for generator in (fast, stock)]
+    ours = fast.generate(models, sample, **arguments)
+    # Unpatched, fairseq bans no repeats.
+    with nullcontext() if stock.repeat_ngram_blocker else REGISTRY.undone():
+        return ours, stock.generate(models, sample, **arguments)
 
 
 def assert_same_hypotheses(actual, expected):

@@ -3,16 +3,12 @@
 import json
 import re
 from html import escape
-from itertools import combinations
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from fairseq_moe import MoEConfig, MoELayer
-from fairseq_moe.checkpoints.edits import keep_experts
 from fairseq_moe.checkpoints.file import Checkpoint
-from fairseq_moe.checkpoints.selection import TokenSample
 from fairseq_moe.report.page import render
 from tests.support.commands import PAIRS, STOCK, generate, refusal, tool, train
 from tests.support.models import batch, logits_of
@@ -201,34 +197,30 @@ def test_bad_input_gets_one_sentence_and_no_output(
     assert (tmp_path / "notes.txt").read_text() == "hello"
 
 
-def test_pruning_drops_a_busy_duplicate_before_a_rare_specialist():
-    layer, sample = MoELayer(8, 8, MoEConfig(3, top_k=1, router="sigmoid")), TokenSample()
-    for parameter in layer.experts.parameters():
-        parameter.data[1] = parameter.data[0]
-    for best, count in ((0, 3000), (1, 2000), (2, 100)):
-        logits = torch.tensor([0.0, 0, -9] if best < 2 else [0.0, 0, 9]) + 0.01 * torch.eye(3)[best]
-        sample.add(torch.randn(count, 8), logits.repeat(count, 1), torch.arange(count))
-    assert sample.best_experts(layer, 2).tolist() == [0, 2]
-
-
-@pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("top_k", [1, 2])
-@pytest.mark.parametrize("router", ["softmax", "sigmoid", "cosine", "expert_choice"])
-@torch.no_grad()
-def test_prune_drops_the_expert_that_the_real_pruned_layer_misses_least(router, top_k, seed):
-    torch.manual_seed(seed)
-    layer, x = MoELayer(8, 8, MoEConfig(6, top_k, router=router)).eval(), torch.randn(12, 9, 8)
-    whole, routing = layer(x)
-
-    def error(kept):
-        weights = {f"0.moe_layer.{key}": value for key, value in layer.state_dict().items()}
-        keep_experts(weights, "0", torch.tensor(kept))
-        pruned = MoELayer(8, 8, MoEConfig(5, top_k, router=router)).eval()
-        pruned.load_state_dict({k.removeprefix("0.moe_layer."): v for k, v in weights.items()})
-        return (pruned(x)[0] - whole).norm()
-
-    sample = TokenSample()
-    sample.add(x.flatten(0, 1), routing.logits, torch.arange(12).repeat_interleave(9))
-    assert tuple(sample.best_experts(layer, 5).tolist()) == min(
-        combinations(range(6), 5), key=error
+def test_gated_grouped_and_placed_experts_go_through_the_tools(data, tmp_path):
+    flags = "--activation-fn swiglu --encoder-normalize-before --decoder-normalize-before"
+    train(data, tmp_path, f"{flags} --moe-freq 0 --max-update 9 --disable-validation")
+    blocks = (
+        "--moe-expert-count 6 --moe-expert-groups 2 --encoder-moe-layers 0 --moe-shared-experts 1"
     )
+    tool(f"upcycle checkpoint_last.pt {blocks} --output moe.pt", cwd=tmp_path)
+    tool(f"prune moe.pt --keep 4 --data {data} --output pruned.pt", cwd=tmp_path)
+    tool(f"report pruned.pt --data {data} --json --output report.json", cwd=tmp_path)
+    assert list(json.loads((tmp_path / "report.json").read_text())) == [
+        "encoder.layers.0",
+        "decoder.layers.1",
+    ]
+    dense, pruned = (
+        logits_of(tmp_path / name, batch()) for name in ("checkpoint_last.pt", "pruned.pt")
+    )
+    assert_close(pruned, dense, atol=1e-4, rtol=0)
+    int8 = generate(
+        data,
+        tmp_path / "pruned.pt",
+        "--max-len-b 3 --model-overrides \"{'moe_precision': 'int8'}\"",
+    )
+    assert len(int8.translations) == 40
+    uneven = refusal(
+        f"prune {tmp_path}/moe.pt --keep 5 --data {data} --output", tmp_path / "output"
+    )
+    assert "--moe-expert-groups 2" in uneven

@@ -171,7 +171,22 @@ def test_export_gives_our_logits_in_transformers_and_imports_again(data, tmp_pat
     assert_close(logits_of(tmp_path / "back.pt", sample, task), expected, atol=1e-4, rtol=0)
 
 
-def test_export_refuses_what_the_format_lacks(data, trained, tmp_path):
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--activation-fn geglu",
+        "--moe-expert-groups 2",
+        "--encoder-moe-layers 0",
+        "--encoder-learned-pos",
+    ],
+)
+def test_export_refuses_by_name_what_the_format_lacks(data, tmp_path, flags):
+    train(data, tmp_path, f"{PRE_NORM} {flags} --max-update 1 --disable-validation")
+    command = f"export {tmp_path}/checkpoint_last.pt --output"
+    assert flags.split()[0] in refusal(command, tmp_path / "theirs")
+
+
+def test_export_refuses_post_norm_layers(trained, tmp_path):
     assert "--encoder-normalize-before" in refusal(
-        f"export {trained} --data {data} --output", tmp_path / "theirs"
+        f"export {trained} --output", tmp_path / "theirs"
     )

@@ -1,7 +1,7 @@
 """Completes a command's flags from the checkpoint that it starts from."""
 
 import sys
-from argparse import SUPPRESS, ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,18 @@ from fairseq.models import ARCH_MODEL_REGISTRY
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from fairseq_moe.checkpoints.file import Checkpoint
+from fairseq_moe.checkpoints.migrations import describe_ours
 from fairseq_moe.compat.patching import Function, around
-from fairseq_moe.errors import SettingError
-from fairseq_moe.plugin import criterion, task_settings
-from fairseq_moe.plugin.inheritance import LENGTH_LIMITS, inherit
-from fairseq_moe.plugin.model import MoETransformerModel
-from fairseq_moe.plugin.settings import as_namespace, store
+from fairseq_moe.errors import InputError, SettingError
+from fairseq_moe.plugin import criterion
+from fairseq_moe.plugin.cards import data_folders
+from fairseq_moe.plugin.config import task_flags
+from fairseq_moe.plugin.config.containers import flat_flags, store
+from fairseq_moe.plugin.config.families import Family, family_of
+from fairseq_moe.plugin.config.inheritance import inherit
 
 LAST = "checkpoint_last.pt"
+LENGTHS = ("max_source_positions", "max_target_positions", "tokens_per_sample")
 PEEKED = {
     "--save-dir": "checkpoints",
     "--restore-file": LAST,
@@ -45,13 +49,17 @@ def _complete_the_flags(
         )
     peeked, known = _peek(words), {action.dest for action in parser._actions}
     training = "max_update" in known
-    if training and _names_ours(peeked.arch) and {"-h", "--help"} & set(words):
-        _add_our_flags(parser)
+    family = _family_of_arch(peeked.arch)
+    if training and family and {"-h", "--help"} & set(words):
+        # fairseq prints its help before it has looked at --arch.
+        family.add_flags(parser.add_argument_group(family.name))
+        CRITERION_REGISTRY[criterion.NAME].add_args(parser.add_argument_group(criterion.NAME))
     path = _start_of_training(peeked) if training else _first_model(peeked)
     if (checkpoint := _read_if_ours(path, peeked.arch if training else None)) is None:
         return parse(parser, input_args, parse_known, suppress_defaults, modify_parser)
 
-    model = inherit(_said_model_flags(words), checkpoint, Path(str(path))) if training else {}
+    family = family or family_of(checkpoint)
+    model = inherit(family.said_flags(words), family, checkpoint) if training else {}
     defaults = model | _defaults(checkpoint, training)
 
     def set_defaults(parser: ArgumentParser) -> None:
@@ -60,13 +68,16 @@ def _complete_the_flags(
             modify_parser(parser)
 
     parsed = parse(parser, input_args, parse_known, suppress_defaults, set_defaults)
-    flags, card = vars(parsed[0] if parse_known else parsed), checkpoint.card
+    flags = vars(parsed[0] if parse_known else parsed)
     if training:
-        flags |= model | task_settings.for_training(flags, card.languages)
-    elif "beam" in known:
-        flags |= task_settings.for_decoding(flags, card.languages, needs_pair=True)
-        if "buffer_size" in known:  # fairseq-interactive reads no data.
-            flags |= task_settings.for_own_dictionaries(flags, card)
+        flags |= model | task_flags.for_training(flags, checkpoint)
+        return parsed
+    if "beam" in known:
+        flags |= task_flags.for_decoding(flags, checkpoint, needs_pair=True)
+    if "buffer_size" in known:  # fairseq-interactive reads no data.
+        flags |= task_flags.for_own_dictionaries(flags, checkpoint.card)
+    elif missing := [folder for folder in data_folders(flags)[:1] if not folder.is_dir()]:
+        raise InputError(f"{missing[0]} is not a data folder; check the path.")
     return parsed
 
 
@@ -82,11 +93,12 @@ def _complete_a_recipe(setup: Function, cfg: Any, **kwargs: Any) -> Any:
     ):
         return setup(cfg, **kwargs)
     path = _start_of_training(root.checkpoint)
-    if checkpoint := _read_if_ours(path, model.get("_name") or ""):
-        store(model, inherit(vars(as_namespace(model)), checkpoint, Path(str(path))))
+    family = _family_of_arch(model.get("_name"))
+    if family and (checkpoint := _read_if_ours(path, model._name)):
+        store(model, inherit(flat_flags(model), family, checkpoint))
         flags: Any = OmegaConf.to_container(cfg, resolve=True)
         with open_dict(cfg):
-            cfg.update(task_settings.for_training(flags, checkpoint.card.languages))
+            cfg.update(task_flags.for_training(flags, checkpoint))
     return setup(cfg, **kwargs)
 
 
@@ -100,20 +112,8 @@ def _peek(words: list[str]) -> Namespace:
     return peeked
 
 
-def _said_model_flags(words: list[str]) -> dict[str, Any]:
-    parser = ArgumentParser(add_help=False, allow_abbrev=False, argument_default=SUPPRESS)
-    MoETransformerModel.add_args(parser)
-    return vars(parser.parse_known_args(words)[0])
-
-
-def _add_our_flags(parser: ArgumentParser) -> None:
-    """fairseq prints its help before it has looked at --arch."""
-    MoETransformerModel.add_args(parser.add_argument_group("Model"))
-    CRITERION_REGISTRY[criterion.NAME].add_args(parser.add_argument_group(criterion.NAME))
-
-
-def _names_ours(arch: str | None) -> bool:
-    return issubclass(ARCH_MODEL_REGISTRY.get(arch, object), MoETransformerModel)
+def _family_of_arch(arch: str | None) -> Family | None:
+    return getattr(ARCH_MODEL_REGISTRY.get(arch), "family", None)
 
 
 def _start_of_training(settings: Any) -> str | None:
@@ -134,18 +134,19 @@ def _first_model(settings: Namespace) -> str | None:
 
 def _read_if_ours(path: str | None, arch: str | None) -> Checkpoint | None:
     """With no `arch`, the checkpoint says whose run this is."""
-    if not (path and Path(path).is_file()) or not (arch is None or _names_ours(arch)):
+    if not (path and Path(path).is_file()) or not (arch is None or _family_of_arch(arch)):
         return None
     checkpoint = Checkpoint.read(Path(path))
-    return checkpoint if arch or checkpoint.is_ours else None
+    return checkpoint if arch or describe_ours(checkpoint.settings()) else None
 
 
 def _defaults(checkpoint: Checkpoint, training: bool) -> dict[str, Any]:
-    """What the parser must know before it reads the other flags, and the task's length limits."""
+    """What the parser must know before it reads the other flags, and how the task reads text."""
     task, model = checkpoint.settings("task"), checkpoint.settings()
     defaults = {"task": task.get("task") or task.get("_name")}
+    defaults |= {name: task.get(name) for name in ("add_bos_token", "output_dictionary_size")}
     if not training:
-        defaults |= {name: task.get(name) for name in LENGTH_LIMITS.values()}
-    elif checkpoint.is_ours:
+        defaults |= {name: task.get(name) for name in LENGTHS}
+    elif describe_ours(checkpoint.settings()):
         defaults["arch"] = model.get("_name") or model.get("arch")
     return {name: value for name, value in defaults.items() if value}

@@ -11,7 +11,9 @@ from fairseq.tasks import FairseqTask
 from fairseq_moe.compat.patching import Function, around
 from fairseq_moe.plugin.generator import MoEAlignmentGenerator, MoEGenerator, not_a_number
 from fairseq_moe.plugin.hub import Hub, OwnPieces
-from fairseq_moe.plugin.model import MoETransformerModel, is_ours
+from fairseq_moe.plugin.language_model import MoELanguageModel
+from fairseq_moe.plugin.model import is_ours
+from fairseq_moe.plugin.translation import MoETransformerModel
 
 
 @around(FairseqTask, "build_generator")
@@ -31,13 +33,17 @@ def _choose_the_search(
         kind, options = MoEAlignmentGenerator, options | {"print_alignment": alignment}
     generator = build(task, models, args, kind, options, *rest)
     needs_attention = alignment or getattr(args, "replace_unk", None) is not None
-    generator.may_be_fast = not (needs_attention or getattr(args, "retain_dropout", False)) and all(
-        type(model) is MoETransformerModel and model.plan.flags.moe_search == "auto"
-        for model in models
-    )
+    plain = not (needs_attention or getattr(args, "retain_dropout", False))
+    generator.may_be_fast = plain and all(map(_allows_the_fast_search, models))
     if isinstance(search := getattr(generator, "search", None), DiverseBeamSearch):
         search.diversity_discount, search.candidate_multiple = 0, 2  # Main's way to PyPI's results.
     return generator
+
+
+def _allows_the_fast_search(model: Any) -> bool:
+    """A user's subclass may change what only fairseq's search would call."""
+    unchanged = type(model) in (MoETransformerModel, MoELanguageModel)
+    return unchanged and model.flags["moe_search"] == "auto"
 
 
 @around(EnsembleModel, "forward_decoder")

@@ -8,8 +8,7 @@ from fairseq.sequence_generator import SequenceGenerator
 from fairseq.trainer import Trainer
 
 from fairseq_moe.compat.patching import Function, around
-from fairseq_moe.plugin.hooks.sharded_gradients import groups_of
-from fairseq_moe.plugin.model import is_ours
+from fairseq_moe.plugin.model import groups_of, is_ours
 
 
 def _end_the_job_when_memory_runs_out(step: Function, trainer: Any, *arguments: Any) -> Any:
@@ -33,7 +32,7 @@ def _serve_until_all_have_finished(
     layers = (
         [layer.moe_layer for layer in model.decoder.layers if layer.moe_layer] if groups else []
     )
-    if not layers:
+    if groups is None or not layers:
         return generate(generator, *args, **kwargs)
     nothing = layers[0].experts.fc2.bias.detach()[:0]
 

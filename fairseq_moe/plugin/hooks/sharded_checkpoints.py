@@ -2,18 +2,18 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from fairseq import checkpoint_utils
 from fairseq.trainer import Trainer
 from torch import Tensor
 
-from fairseq_moe.compat.loading import editing
 from fairseq_moe.compat.patching import Function, around
-from fairseq_moe.plugin.hooks.sharded_gradients import groups_of
-from fairseq_moe.plugin.state import adapt_state
+from fairseq_moe.compat.safe_loading import editing
+from fairseq_moe.parallel.shards import gather, is_shard, own_shard
+from fairseq_moe.plugin.model import groups_of
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def _convert_experts(
 ) -> None:
     """Replace each tensor of a checkpoint that belongs to a sharded weight, in a fixed order."""
     trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
-    sharded = {index: name for index, (name, p) in enumerate(trained) if hasattr(p, "expert")}
+    sharded = {index: name for index, (name, p) in enumerate(trained) if is_shard(p)}
     extra, optimizer = state["extra_state"], state.get("last_optimizer_state", {})
     if "ema_fp32_params" in extra:
         extra["ema_fp32_params"] = dict(extra["ema_fp32_params"])  # The EMA's own dictionary.
@@ -47,20 +47,9 @@ def _gather_and_save(save: Function, cfg: Any, trainer: Any, *rest: Any) -> Any:
     if groups is None or cfg.no_save or groups.replicas.rank() > 0:
         return save(cfg, trainer, *rest)
 
-    def gather(shard: Tensor) -> Tensor:
-        if groups.shards.rank() > 0:
-            dist.send(shard.contiguous(), 0)
-            return shard
-        whole = torch.empty(groups.shards.size(), *shard.shape, dtype=shard.dtype, device="cpu")
-        whole[0], incoming = shard, shard.new_empty(shard.shape)
-        for rank in range(1, len(whole)):  # One shard at a time, to spare the device's memory.
-            dist.recv(incoming, rank)
-            whole[rank] = incoming
-        return whole.flatten(0, 1)
-
     trainer.consolidate_optimizer()
     state = trainer.state_dict()
-    _convert_experts(state, trainer.get_model(), gather)
+    _convert_experts(state, trainer.get_model(), partial(gather, groups=groups))
     trainer.gathered_state = state
     try:
         return save(cfg, trainer, *rest)
@@ -87,12 +76,9 @@ def _slice_and_load(load: Function, trainer: Any, *rest: Any) -> Any:
     if (groups := groups_of(model)) is None:
         return load(trainer, *rest)
 
-    def own_shard(whole: Tensor) -> Tensor:
-        return whole.chunk(groups.shards.size())[groups.shards.rank()].clone()
-
     def keep_own_shards(state: dict[str, Any]) -> None:
-        adapt_state(model, state["model"])
-        _convert_experts(state, model, own_shard)
+        model.upgrade_state_dict(state["model"])
+        _convert_experts(state, model, partial(own_shard, groups=groups))
 
     with editing(keep_own_shards, mapped=True):  # The other shards are never paged in.
         return load(trainer, *rest)

@@ -11,9 +11,8 @@ from fairseq_moe.compat.patching import Function, around
 from fairseq_moe.errors import SettingError, flag
 from fairseq_moe.kernels.memory import keep_freed_memory
 from fairseq_moe.plugin.criterion import NAME, MoECriterion, MoECriterionConfig
-from fairseq_moe.plugin.freezing import refuse_decoding_precision
-from fairseq_moe.plugin.hooks.sharded_gradients import check_sharding, groups_of
-from fairseq_moe.plugin.model import has_experts, is_ours
+from fairseq_moe.plugin.hooks.sharded_gradients import check_sharding
+from fairseq_moe.plugin.model import groups_of, has_experts, is_ours
 from fairseq_moe.plugin.statistics import FIRST_LOAD, LOAD
 
 logger = logging.getLogger(__name__)
@@ -35,7 +34,7 @@ def _check_before_training(
     elif isinstance(criterion, MoECriterion) and not is_ours(model):
         raise SettingError(f"this --arch has no experts for {NAME}; use --arch moe_transformer.")
     if is_ours(model):
-        refuse_decoding_precision(model)
+        model.refuse_decoding_precision()
     if groups_of(model):
         check_sharding(cfg)
     init(trainer, cfg, task, model, criterion, *rest)
@@ -70,9 +69,9 @@ def _update_balance_state(
 ) -> Any:
     """Only a successful update comes here with a norm, and its logs are summed over the ranks."""
     model = trainer.get_model()
-    if grad_norm is not None and has_experts(model) and model.plan.moe.keeps_balance_state:
+    if grad_norm is not None and has_experts(model) and model.config.moe.keeps_balance_state:
         loads: list[Any] = [sum(log[key] for log in logging_outputs) for key in (LOAD, FIRST_LOAD)]
-        for layer, load, first_load in zip(model.moe_layers(), *loads, strict=True):
+        for layer, load, first_load in zip(model.moe_layers().values(), *loads, strict=True):
             layer.router.balance.update(load, first_load)
     return reduce(trainer, logging_outputs, sample_size, grad_norm)
 
@@ -102,7 +101,7 @@ def _check_validation_sets(trainer: Any) -> None:
 
 
 def _check_criterion(model: Any, criterion: Any) -> None:
-    moe = model.plan.moe
+    moe = model.config.moe
     if not isinstance(criterion, MoECriterion):
         if moe.bias_update_rate:
             raise SettingError(
@@ -116,8 +115,8 @@ def _check_criterion(model: Any, criterion: Any) -> None:
         return
     obstacles = [
         ("moe_gate_loss_wt", moe.balance_loss == "none", "with --moe-balance-loss none"),
-        ("moe_gate_loss_wt", moe.router == "hash", "with --moe-router hash"),
-        ("moe_z_loss_wt", moe.router == "hash", "with --moe-router hash"),
+        ("moe_gate_loss_wt", not moe.router_class.learns, f"with --moe-router {moe.router}"),
+        ("moe_z_loss_wt", not moe.router_class.learns, f"with --moe-router {moe.router}"),
         ("cmr_gate_loss_wt", not moe.cmr, "without --moe-cmr"),
         ("cmr_gate_loss_wt", moe.balance_scope == "update", "with --moe-balance-scope update"),
         ("cmr_gate_loss_p", not criterion.settings.cmr_gate_loss_wt, "without --cmr-gate-loss-wt"),

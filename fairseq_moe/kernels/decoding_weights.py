@@ -1,0 +1,139 @@
+"""Weights that no longer change, in the form that a CPU decodes with fastest.
+
+Both forms hold stacked matrices (E, out, in) and act like `grouped_linear`.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fairseq_moe.errors import SettingError
+from fairseq_moe.kernels import hardware
+from fairseq_moe.kernels.dtypes import autocasting
+from fairseq_moe.kernels.product import rounded_size
+
+# Below this many weights, oneDNN's call overhead outweighs its speed.
+LARGE_MATRIX = 2**17
+
+
+def is_large(weight: Tensor) -> bool:
+    return weight.size(-1) * weight.size(-2) >= LARGE_MATRIX
+
+
+def _by_group(
+    multiply: Callable[[int, Tensor], Tensor], rows: Tensor, sizes: list[int], width: int
+) -> Tensor:
+    """Each group reads on into the next, up to a size for which oneDNN has built a kernel."""
+    parts, start = [], 0
+    for index, size in enumerate(sizes):
+        if size:
+            group = rows[start : start + rounded_size(size)]
+            if missing := rounded_size(size) - len(group):
+                group = F.pad(group, (0, 0, 0, missing))
+            parts.append(multiply(index, group)[:size])
+            start += size
+    if start < len(rows) or not parts:
+        dtype = rows.dtype if rows.is_floating_point() else torch.float32
+        parts.append(rows.new_zeros(len(rows) - start, width, dtype=dtype))
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+class PackedWeights:
+    """Copies in oneDNN's own layout, made on first use and again when torch changes the weights."""
+
+    def __init__(self) -> None:
+        self._source: Tensor | None = None  # Held, so that no new weights can take its address.
+        self._version = 0
+        self._matrices: dict[int, Tensor] = {}
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return PackedWeights, ()  # oneDNN's tensors cannot be copied or pickled.
+
+    @staticmethod
+    def suits(rows: Tensor) -> bool:
+        native = rows.dtype == torch.float32 or (
+            rows.dtype == torch.bfloat16 and hardware.NATIVE_BF16
+        )
+        plain = not (torch.is_grad_enabled() or autocasting(rows.device))
+        return rows.is_cpu and hardware.ONEDNN and native and plain
+
+    def __call__(
+        self, rows: Tensor, weight: Tensor, bias: Tensor | None, sizes: list[int]
+    ) -> Tensor:
+        source, version = self._source, 0 if weight.is_inference() else weight._version
+        if source is None or source.data_ptr() != weight.data_ptr() or self._version != version:
+            self._source, self._version, self._matrices = weight.detach(), version, {}
+
+        def multiply(index: int, group: Tensor) -> Tensor:
+            if index not in self._matrices:
+                matrix = weight.view(-1, *weight.shape[-2:])[index]
+                self._matrices[index] = torch.ops.mkldnn._reorder_linear_weight(matrix, 64)
+            shift = bias if bias is None or bias.dim() == 1 else bias[index]
+            return torch.ops.mkldnn._linear_pointwise(
+                group, self._matrices[index], shift, "none", [], ""
+            )
+
+        return _by_group(multiply, rows, sizes, weight.size(-2))
+
+
+class Int8Weights:
+    """One scale for each row of the weights and of the input, so that no token affects another."""
+
+    def __init__(self, weight: Tensor, largest: int | None = None) -> None:
+        largest = largest or _largest_exact_weight()
+        self.width = weight.size(-2)
+        self.scales, self.matrices = [], []
+        for matrix in weight.detach().view(-1, *weight.shape[-2:]):
+            scale = _row_scales(matrix, largest)
+            integers = (matrix / scale).round_().to(torch.int8)
+            self.scales.append(scale[:, 0])
+            self.matrices.append(
+                torch.ops.onednn.qlinear_prepack(integers, None) if hardware.ONEDNN else integers
+            )
+        self._zero_points = weight.new_zeros(self.width, dtype=torch.int64)
+
+    @staticmethod
+    def suits(rows: Tensor) -> bool:
+        if not rows.is_cpu or rows.dtype != torch.float32:
+            raise SettingError(
+                "moe_precision int8 runs on a CPU, from fp32; add --cpu and drop --fp16."
+            )
+        return True
+
+    def __call__(self, rows: Tensor, weight: Any, bias: Tensor | None, sizes: list[int]) -> Tensor:
+        scales = _row_scales(rows, 127)
+        unsigned = (rows / scales).add_(128.5).to(torch.uint8)
+        output = _by_group(self._multiply, unsigned, sizes, self.width).mul_(scales)
+        if bias is not None and bias.dim() == 2:
+            counts = torch.tensor(sizes, device=rows.device)
+            output[: sum(sizes)] += bias.index_select(0, torch.repeat_interleave(counts))
+        elif bias is not None:
+            output += bias
+        return output
+
+    def _multiply(self, index: int, unsigned: Tensor) -> Tensor:
+        matrix, scale = self.matrices[index], self.scales[index]
+        if not matrix.is_mkldnn:
+            return F.linear(unsigned.float() - 128, matrix.float()) * scale
+        quantised = unsigned, 1.0, 128, matrix, scale, self._zero_points
+        return torch.ops.onednn.qlinear_pointwise(
+            *quantised, None, 1.0, 0, torch.float32, "none", [], ""
+        )
+
+
+@cache
+def _largest_exact_weight() -> int:
+    """Without VNNI, oneDNN adds pairs of products in 16 bits, which 8-bit weights overflow."""
+    ones = torch.ones(16, 64, dtype=torch.float32, device="cpu")
+    return 127 if (Int8Weights(ones, 127)(ones, None, None, [16]) - 64).abs().max() < 0.01 else 63
+
+
+def _row_scales(matrix: Tensor, largest: int) -> Tensor:
+    return matrix.abs().amax(1, keepdim=True).clamp_min_(1e-20).div_(largest)
+
+
+DecodingWeights = PackedWeights | Int8Weights

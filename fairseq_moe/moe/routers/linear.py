@@ -1,0 +1,31 @@
+"""`--moe-router softmax` and `sigmoid`: a linear map scores the experts."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fairseq_moe.moe.config import MoEConfig
+from fairseq_moe.moe.routers.base import Router, linear_weight, register_router
+
+
+@register_router("softmax")
+class SoftmaxRouter(Router):
+    """Shazeer et al. (2017), Lepikhin et al. (2020)."""
+
+    prunable = True
+
+    def __init__(self, model_dim: int, config: MoEConfig) -> None:
+        super().__init__(model_dim, config)
+        self.weight = linear_weight(config.expert_count, model_dim)
+
+    def logits(self, tokens: Tensor) -> Tensor:
+        return F.linear(tokens, self.weight.float())
+
+
+@register_router("sigmoid")
+class SigmoidRouter(SoftmaxRouter):
+    """DeepSeek-V3: each expert is scored on its own."""
+
+    scores_sum_to_one = False
+
+    def scores(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()

@@ -1,1 +1,0 @@
-"""fairseq's transformer, with its parameter names, computed on real tokens only."""

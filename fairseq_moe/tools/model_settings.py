@@ -1,0 +1,110 @@
+"""fairseq's settings for a checkpoint that a tool reads or makes. No string in them is evaluated."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+from fairseq import options
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from omegaconf import OmegaConf
+
+from fairseq_moe.checkpoints.data_paths import named_files
+from fairseq_moe.checkpoints.file import Checkpoint, require_same_shapes
+from fairseq_moe.checkpoints.fitting import fit_to
+from fairseq_moe.errors import InputError
+from fairseq_moe.plugin import criterion
+from fairseq_moe.plugin.config.containers import flat_flags
+from fairseq_moe.plugin.config.families import OUR_KEYS, family_of
+from fairseq_moe.plugin.config.flags import Flags
+from fairseq_moe.plugin.config.task_flags import MULTILINGUAL
+from fairseq_moe.plugin.config.typed import Vocabulary, read_config
+from fairseq_moe.transformer.config import TransformerConfig
+from fairseq_moe.transformer.model import Transformer
+
+TASK_KEYS = (
+    "source_lang", "target_lang", "max_source_positions", "max_target_positions", "truncate_source",
+    "lang_pairs", "langs", "lang_tok_style", "langtoks_specs", "encoder_langtok",
+    "decoder_langtok", "lang_tok_replacing_bos_eos",
+    "lang_dict", "fixed_dictionary", "source_dict", "target_dict",
+    "tokens_per_sample", "sample_break_mode", "add_bos_token", "output_dictionary_size",
+)  # fmt: skip
+LENGTH_LIMITS = {"max_source_positions": 1024, "max_target_positions": 1024}
+
+
+def default_arguments(checkpoint: Checkpoint, data: Path) -> Namespace:
+    """The flags of `fairseq-train`, with those of the saved task that say how its data is read."""
+    task = checkpoint.settings("task")
+    translation = MULTILINGUAL if task.get("lang_pairs") else "translation"
+    words = ["data", "--task", translation if checkpoint.has_encoder else "language_modeling"]
+    words += ["--arch", family_of(checkpoint).name, "--criterion", criterion.NAME]
+    words += ["--save-dir", os.devnull]  # So that no run in this folder is resumed.
+    args = options.parse_args_and_arch(options.get_training_parser(), words)
+    vars(args).update(LENGTH_LIMITS if checkpoint.has_encoder else {}, data=str(data))
+    vars(args).update((key, task[key]) for key in TASK_KEYS if task.get(key) is not None)
+    vars(args).update(named_files(checkpoint, data))
+    if isinstance(task.get("langtoks"), dict):
+        args.langtoks = dict(task["langtoks"])
+    if (tags := checkpoint.card.languages.tags) and tags.langs:
+        args.langs, args.lang_dict = list(tags.langs), None
+    return args
+
+
+def stock_flags(checkpoint: Checkpoint) -> Flags:
+    """Its transformer's flags, without any about experts."""
+    flags = flat_flags(checkpoint.settings())
+    keys = (family_of(checkpoint).keys - OUR_KEYS - {"_name"}) | {"moe_no_sinusoids"}
+    return {key: flags[key] for key in keys & flags.keys()}
+
+
+def complete_flags(checkpoint: Checkpoint, flags: Flags | None = None) -> Flags:
+    """`flags` for its weights, by default its own, with every default."""
+    family = family_of(checkpoint)
+    args = Namespace(**flat_flags(checkpoint.settings()) if flags is None else flags)
+    family.fill_defaults(args)
+    complete = vars(args) | {"arch": family.name, "_name": family.name}
+    if not checkpoint.has_encoder:
+        return complete
+    return LENGTH_LIMITS | complete | {f"{side}_embed_path": None for side in family.sides}
+
+
+def config_of(checkpoint: Checkpoint, flags: Flags | None, origin: Path) -> TransformerConfig:
+    family, weights = family_of(checkpoint), checkpoint.weights
+    if any(f"{side}.embed_tokens.weight" not in weights for side in family.sides):
+        raise InputError(f"{origin} is neither a transformer for translation nor a language model.")
+    sizes = {side: len(weights[f"{side}.embed_tokens.weight"]) for side in family.sides}
+    output = weights.get("decoder.output_projection.weight", weights["decoder.embed_tokens.weight"])
+    vocabulary = Vocabulary(sizes | {"output": len(output)})
+    return read_config(complete_flags(checkpoint, flags), family, vocabulary)
+
+
+def require_weights_for(checkpoint: Checkpoint, flags: Flags, origin: Path) -> None:
+    """It also brings the weights into the shape that our model expects."""
+    with torch.device("meta"):
+        skeleton = Transformer(config_of(checkpoint, flags, origin))
+    fit_to(skeleton, checkpoint.weights)
+    name = family_of(checkpoint).name
+    require_same_shapes(checkpoint.weights, skeleton.state_dict(), origin, name)
+
+
+def as_moe_checkpoint(source: Checkpoint, flags: Flags, origin: Path) -> Checkpoint:
+    """`source`'s weights under new flags, after a check that the two fit."""
+    require_weights_for(source, flags, origin)
+    args = default_arguments(source, Path(source.settings("task").get("data") or "."))
+    args.label_smoothing = float(source.settings("criterion").get("label_smoothing", 0))
+    cfg: Any = OmegaConf.to_container(
+        convert_namespace_to_omegaconf(args), resolve=True, enum_to_str=True
+    )
+    cfg |= {key: source.cfg.get(key) for key in ("bpe", "tokenizer")}
+    cfg["model"] = Namespace(**complete_flags(source, flags))
+    return Checkpoint(source.weights, cfg, source.card)
+
+
+def read_moe(path: Path) -> Checkpoint:
+    checkpoint = Checkpoint.read(path)
+    if not checkpoint.moe_layers:
+        raise InputError(
+            f"{path} has no moe_transformer experts; `fairseq-moe upcycle` or `import` makes such a model."
+        )
+    return checkpoint

@@ -1,0 +1,86 @@
+"""The decoder: all positions at once, or one step at a time."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from fairseq_moe.transformer.cache import BeamCache, RowCache
+from fairseq_moe.transformer.layer import Context
+from fairseq_moe.transformer.layout import Layout
+from fairseq_moe.transformer.stack import Stack, StackOutput
+
+
+@dataclass
+class Source:
+    """What the decoder reads of the encoder's output. A language model has none of it."""
+
+    x: Tensor | None = None
+    """(T, D) A cache needs it for the first step alone."""
+    layout: Layout | None = None
+    routing_key: Tensor | None = None
+
+    @classmethod
+    def of(cls, encoded: StackOutput) -> "Source":
+        return cls(encoded.x, encoded.layout, encoded.routing_key)
+
+    def select(self, sentences: Tensor) -> "Source":
+        """For the steps after the first, when only these sentences go on."""
+        layout, key = self.layout, self.routing_key
+        if layout is not None and layout.visible is not None:
+            layout = replace(layout, visible=layout.visible[sentences])
+        return Source(None, layout, None if key is None else key[sentences])
+
+
+class Decoder(Stack):
+    side = "decoder"
+
+    def __init__(
+        self, *parts: Any, projection: nn.Module | None, output_layer: nn.Linear, **options: Any
+    ) -> None:
+        super().__init__(*parts, **options)
+        self.project_out_dim = projection
+        self.output_projection = output_layer
+
+    def decode(
+        self, tokens: Tensor, source: Source, see_future: bool = False, **wanted: Any
+    ) -> StackOutput:
+        """Padded ids (B, L) -> the features that `output_projection` turns into logits.
+
+        `wanted` are the last arguments of `run_layers`.
+        """
+        ids, positions, layout = self.pack(tokens)
+        visible = layout.visible if see_future else layout.causal(ids.device)
+        x = self.embed(ids, positions, layout.length)
+        return self._features(x, ids, layout, visible, source, None, **wanted)
+
+    def step(
+        self,
+        words: Tensor,
+        position: int,
+        source: Source,
+        cache: BeamCache | RowCache,
+        **wanted: Any,
+    ) -> StackOutput:
+        """Like `decode`, for the last word of each hypothesis of each sentence, (B, beams)."""
+        ids, layout = words.flatten(), Layout(len(words), words.size(1))
+        x = self.embed(ids, ids.new_full((1,), position), position + 1)
+        return self._features(x, ids, layout, cache.open_step(), source, cache.layers, **wanted)
+
+    def _features(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        layout: Layout,
+        visible: Tensor | None,
+        source: Source,
+        cache: Any,
+        **wanted: Any,
+    ) -> StackOutput:
+        context = Context(
+            layout, visible, source.layout, self.hints(ids, layout, source.routing_key)
+        )
+        output = self.run_layers(x, context, source.x, cache, **wanted)
+        if self.project_out_dim is not None:
+            output.x = self.project_out_dim(output.x)
+        return output

@@ -1,0 +1,48 @@
+"""Moves between a padded batch (B, L, ...) and its real tokens (T, ...)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Layout:
+    sentences: int
+    length: int
+    real_index: Tensor | None = None
+    """(T) Where the real tokens lie in the flattened batch. None if nothing is padded."""
+    visible: Tensor | None = None
+    """(B, 1, 1, L) An attention mask that hides the padding. None if nothing is padded."""
+
+    @classmethod
+    def of(cls, padding_mask: Tensor) -> "Layout":
+        sentences, length = padding_mask.shape
+        real = ~padding_mask
+        real_index = real.flatten().nonzero().squeeze(1)
+        if len(real_index) == real.numel():
+            return cls(sentences, length)
+        return cls(sentences, length, real_index, real[:, None, None, :])
+
+    def sentence_of_token(self, device: torch.device) -> Tensor:
+        """(T)"""
+        index = self.real_index
+        if index is None:
+            index = torch.arange(self.sentences * self.length, device=device)
+        return index // self.length
+
+    def causal(self, device: torch.device) -> Tensor:
+        """Like `visible`, but it also hides each token's future."""
+        past = torch.ones(self.length, self.length, dtype=torch.bool, device=device).tril()
+        return past if self.visible is None else past & self.visible
+
+    def pack(self, padded: Tensor) -> Tensor:
+        flat = padded.flatten(0, 1)
+        return flat if self.real_index is None else flat.index_select(0, self.real_index)
+
+    def unpack(self, tokens: Tensor, *token_shape: int) -> Tensor:
+        """Padding comes back as zeros. Each token keeps its shape, unless given another."""
+        if self.real_index is not None:
+            zeros = tokens.new_zeros(self.sentences * self.length, *tokens.shape[1:])
+            tokens = zeros.index_copy_(0, self.real_index, tokens)
+        return tokens.view(self.sentences, self.length, *(token_shape or tokens.shape[1:]))

@@ -1,0 +1,44 @@
+"""A vector for each position in a sentence, as fairseq's transformer has it."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fairseq_moe.transformer.config import PADDING_ID
+
+FIRST_ROW = PADDING_ID + 1  # Where fairseq starts to count.
+
+
+class SinusoidalPositions(nn.Module):
+    table: Tensor
+
+    def __init__(self, max_length: int, width: int) -> None:
+        super().__init__()
+        self.register_buffer("table", _sinusoids(max_length, width), persistent=False)
+
+    def forward(self, positions: Tensor, length: int) -> Tensor:
+        """(...) positions from 0, all below `length` -> (..., D)"""
+        if length > len(self.table):
+            self.table = _sinusoids(2 * length, self.table.size(1)).to(self.table)
+        return F.embedding(positions, self.table)
+
+
+class LearnedPositions(nn.Embedding):
+    def __init__(self, max_length: int, width: int) -> None:
+        super().__init__(FIRST_ROW + max_length, width, PADDING_ID)
+        nn.init.normal_(self.weight, std=width**-0.5)
+        nn.init.zeros_(self.weight[PADDING_ID])
+
+    def forward(self, positions: Tensor, length: int) -> Tensor:  # type: ignore[override]
+        return F.embedding(positions + FIRST_ROW, self.weight, PADDING_ID)
+
+
+def _sinusoids(length: int, width: int) -> Tensor:
+    """The sines of half as many wavelengths as `width`, then their cosines."""
+    half = width // 2
+    rates = (torch.arange(half, dtype=torch.float32) * -(math.log(10_000) / (half - 1))).exp()
+    angles = torch.arange(FIRST_ROW, FIRST_ROW + length, dtype=torch.float32)[:, None] * rates
+    table = F.pad(torch.cat((angles.sin(), angles.cos()), 1), (0, width % 2))
+    return table.to(torch.get_default_dtype())
