@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 from fairseq import utils
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 
 from fairseq_moe.checkpoints.fitting import fit_to, keep_layers
 from fairseq_moe.checkpoints.migrations import describe_ours
-from fairseq_moe.errors import SettingError
+from fairseq_moe.errors import InputError, SettingError
 from fairseq_moe.parallel.mesh import ExpertGroups, expert_groups
 from fairseq_moe.plugin.cards import (
     flags_of,
@@ -35,6 +37,8 @@ from fairseq_moe.transformer.model import Transformer
 from fairseq_moe.transformer.stack import StackOutput
 
 Score = Callable[[StackOutput, Tensor], Any]
+# A subclass of fairseq's transformer replaces these.
+STOCK_BUILDERS = ("build_embedding", "build_encoder", "build_decoder")
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +62,8 @@ class MoEModel(Transformer, BaseFairseqModel):
                 dictionary=words[side], max_length=self.config.stacks[side].max_length
             )
             if path := flags.get(f"{side}_embed_path"):
+                if not Path(path).is_file():
+                    raise InputError(f"--{side}-embed-path {path} is not a file; check the path.")
                 utils.load_embedding(utils.parse_embedding(path), words[side], stack.embed_tokens)
 
     @classmethod
@@ -66,6 +72,10 @@ class MoEModel(Transformer, BaseFairseqModel):
 
     @classmethod
     def build_model(cls, settings: Any, task: Any) -> "MoEModel":
+        for name in filter(partial(hasattr, cls), STOCK_BUILDERS):
+            raise SettingError(
+                f"{cls.__name__}.{name} would never be called; change the built model in __init__."
+            )
         if card := loaded_card(task):
             require_languages(card, task)
             require_fit(card, task)

@@ -50,9 +50,16 @@ class MoETransformerModel(MoEModel, FairseqEncoderDecoderModel):
         self.encoder.languages, self.wordless_ids = languages, wordless_ids(task)
 
     def forward(  # type: ignore[override]
-        self, src_tokens: Tensor, src_lengths: Any, prev_output_tokens: Tensor, **options: Any
+        self,
+        src_tokens: Tensor,
+        src_lengths: Any,
+        prev_output_tokens: Tensor,
+        return_all_hiddens: bool = True,
+        **options: Any,
     ) -> tuple[Any, dict[str, Any]]:
-        return self.run(src_tokens, prev_output_tokens, **options)
+        return self.run(
+            src_tokens, prev_output_tokens, return_all_hiddens=return_all_hiddens, **options
+        )
 
     def target_languages(self, source: Tensor, target: Tensor | None = None) -> Tensor | None:
         languages = self.encoder.languages

@@ -59,6 +59,10 @@ def _require_prunable(moe: MoEConfig, keep: int) -> None:
             "so keep at least the first number and fewer than the second."
         )
     least = math.ceil(moe.top_k / moe.top_groups) * moe.expert_groups
+    if least >= moe.expert_count:
+        raise SettingError(
+            f"this model cannot be pruned; its {moe.expert_groups} groups need all {least} experts."
+        )
     if keep % moe.expert_groups or keep < least:
         raise SettingError(
             f"--keep cannot be {keep} with --moe-expert-groups {moe.expert_groups}; "

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fairseq_moe.errors import InputError
 from fairseq_moe.transformer.config import PADDING_ID
 
 FIRST_ROW = PADDING_ID + 1  # Where fairseq starts to count.
@@ -32,6 +33,12 @@ class LearnedPositions(nn.Embedding):
         nn.init.zeros_(self.weight[PADDING_ID])
 
     def forward(self, positions: Tensor, length: int) -> Tensor:  # type: ignore[override]
+        limit = self.num_embeddings - FIRST_ROW
+        if length > limit and positions.max() >= limit:  # Padding alone may pass the limit.
+            raise InputError(
+                f"a sample with its markers is longer than the model's {limit} learned positions; "
+                "shorten the samples."
+            )
         return F.embedding(positions + FIRST_ROW, self.weight, PADDING_ID)
 
 

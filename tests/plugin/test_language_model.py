@@ -46,7 +46,7 @@ def model(text, tmp_path_factory):
 
 
 def perplexity(text, checkpoint, flags=""):
-    flags = f"{text} --user-dir {USER_DIR} --path {checkpoint} --sample-break-mode eos {flags}"
+    flags = f"{text} --user-dir {USER_DIR} --path {checkpoint} {flags}"
     return float(
         re.findall(r"Perplexity: ([\d.]+)", run("eval_lm", f"{flags} --num-workers 0").output)[-1]
     )
@@ -113,6 +113,32 @@ def test_a_recipe_trains_it(text, tmp_path):
     assert perplexity(text, tmp_path / "checkpoint_last.pt") > 1
 
 
+def test_longer_samples_are_scored_or_refused_and_never_skipped(text, model, tmp_path):
+    train(text, tmp_path, "--max-update 1 --disable-validation --tokens-per-sample 16", MOE_LM)
+    scoring = f"{text} --user-dir {USER_DIR} --num-workers 0 --path"
+    outputs = [
+        run("eval_lm", f"{scoring} {tmp_path}/checkpoint_last.pt {flags}").output
+        for flags in ("", "--tokens-per-sample 100")
+    ]
+    assert len({re.findall(r"Evaluated (\S+) tokens", output)[0] for output in outputs}) == 1
+    for flags in ("--tokens-per-sample 999", "--sample-break-mode none --add-bos-token"):
+        assert "learned" in error_of(run("eval_lm", f"{scoring} {model} {flags}", check=False))
+
+
+def test_a_recipe_fine_tunes_on_longer_samples(text, tmp_path):
+    flags = """task._name=language_modeling model._name=moe_transformer_lm +model.decoder_layers=2
+        ~model.share_all_embeddings ~model.encoder_normalize_before +model.decoder_embed_dim=32"""
+    hydra_train(text, tmp_path, "tiny", f"{flags} +task.tokens_per_sample=16")
+    (tmp_path / "new").mkdir()
+    start = f"+checkpoint.finetune_from_model={tmp_path}/checkpoint_last.pt"
+    tuned = hydra_train(
+        text, tmp_path / "new", "tiny", f"{flags} {start} +task.tokens_per_sample=32"
+    )
+    assert "invalid sizes" not in tuned.output and min(tuned.series("wpb")) > 32
+    saved = torch.load(tmp_path / "new/checkpoint_last.pt")["cfg"]["model"]
+    assert saved["tokens_per_sample"] == 32
+
+
 def test_the_tools_take_it(text, model, data, tmp_path):
     train(text, tmp_path, "--max-update 9 --disable-validation", STOCK_LM)
     tool("upcycle checkpoint_last.pt --moe-expert-count 4 --output moe.pt", cwd=tmp_path)
@@ -133,3 +159,6 @@ def test_the_other_task_or_architecture_is_refused(text, data, model, tmp_path):
     assert "--task language_modeling" in error_of(translation)
     tuning = train(data, tmp_path, f"--finetune-from-model {model}", check=False)
     assert "needs --arch moe_transformer_lm" in error_of(tuning)
+    train(data, tmp_path, "--max-update 1 --disable-validation")
+    flags = f"{text} --user-dir {USER_DIR} --path {tmp_path}/checkpoint_last.pt"
+    assert "no language model" in error_of(run("eval_lm", flags, check=False))

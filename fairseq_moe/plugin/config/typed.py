@@ -129,7 +129,8 @@ def _refuse_conflicts(config: TransformerConfig) -> None:
         ),
         (
             config.shared_embeddings != "none" and config.output_dim != decoder.embedding_dim,
-            "shared embeddings need --decoder-output-dim to equal their width; drop it.",
+            "shared embeddings need an output of their width; "
+            f"give --decoder-output-dim {decoder.embedding_dim}.",
         ),
     ]
     for wrong, message in conflicts:

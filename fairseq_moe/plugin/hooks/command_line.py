@@ -23,6 +23,7 @@ from fairseq_moe.plugin.config.inheritance import inherit
 
 LAST = "checkpoint_last.pt"
 LENGTHS = ("max_source_positions", "max_target_positions", "tokens_per_sample")
+SAMPLES = ("add_bos_token", "output_dictionary_size", "sample_break_mode")
 PEEKED = {
     "--save-dir": "checkpoints",
     "--restore-file": LAST,
@@ -59,6 +60,8 @@ def _complete_the_flags(
         return parse(parser, input_args, parse_known, suppress_defaults, modify_parser)
 
     family = family or family_of(checkpoint)
+    if "context_window" in known and "encoder" in family.sides:
+        raise SettingError(f"{path} is no language model; score it with fairseq-validate.")
     model = inherit(family.said_flags(words), family, checkpoint) if training else {}
     defaults = model | _defaults(checkpoint, training)
 
@@ -144,7 +147,7 @@ def _defaults(checkpoint: Checkpoint, training: bool) -> dict[str, Any]:
     """What the parser must know before it reads the other flags, and how the task reads text."""
     task, model = checkpoint.settings("task"), checkpoint.settings()
     defaults = {"task": task.get("task") or task.get("_name")}
-    defaults |= {name: task.get(name) for name in ("add_bos_token", "output_dictionary_size")}
+    defaults |= {name: task.get(name) for name in SAMPLES}
     if not training:
         defaults |= {name: task.get(name) for name in LENGTHS}
     elif describe_ours(checkpoint.settings()):

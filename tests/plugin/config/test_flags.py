@@ -3,7 +3,8 @@ import shutil
 
 import pytest
 
-from fairseq_moe.errors import SettingError, flag
+from fairseq_moe.errors import InputError, SettingError, flag
+from fairseq_moe.plugin import MoETransformerModel
 from fairseq_moe.plugin.config.flags import FLAGS
 from fairseq_moe.plugin.config.fork_flags import FORK_FLAGS
 from fairseq_moe.plugin.criterion import MoECriterionConfig
@@ -133,3 +134,16 @@ def test_help_lists_our_flags():
 def test_a_task_with_no_source_is_refused(data, tmp_path):
     shutil.copy(data / "dict.en.txt", tmp_path / "dict.txt")
     assert "--task" in error_of(train(tmp_path, tmp_path, "--task language_modeling", check=False))
+
+
+def test_a_missing_embedding_file_is_named():
+    with pytest.raises(InputError, match="--encoder-embed-path absent"):
+        build("--encoder-embed-path absent.vec")
+
+
+def test_a_subclass_hears_that_the_stock_builders_are_not_called():
+    class Frozen(MoETransformerModel):
+        build_embedding = None
+
+    with pytest.raises(SettingError, match="build_embedding would never"):
+        Frozen.build_model(None, None)
