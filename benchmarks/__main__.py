@@ -3,10 +3,11 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from benchmarks import decoding, interfaces, layer, methods, parallel, tools, training
+from benchmarks import decoding, interfaces, layer, methods, operations, parallel, tools, training
 from benchmarks.plot import plot_speeds
 
 PARTS = (
+    "operations",
     "training",
     "precision",
     "scaling",
@@ -28,6 +29,8 @@ def main() -> None:
     parser.add_argument("--trained", type=Path, help="also decode with this En-De quality run")
     parser.add_argument("--data", type=Path, help="also try each method on this data folder")
     args = parser.parse_args()
+    if "operations" in args.only:
+        operations.run()
     if "training" in args.only:
         speeds = training.run(args.cases)
         if args.plot:

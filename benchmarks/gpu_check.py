@@ -20,6 +20,7 @@ Row = tuple[str, dict[str, float], dict[str, float], float]
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 PEERS = ("deepspeed", "mixture-of-experts")
+DENSE = "stock dense"
 HUGGING_FACE = "transformers grouped_mm"
 
 
@@ -55,8 +56,8 @@ def _layer_speed(name: str, size: str, experts: int, precision: str, device: str
     tokens = torch.randn(shape, device=device, dtype=DTYPES[precision], requires_grad=True)
     try:
         return shape[0] * shape[1] / median(layer.seconds(module, tokens) for _ in range(15))
-    except RuntimeError:
-        if name not in PEERS:
+    except Exception:  # One peer's failure must not cost the other rows.
+        if name not in (*PEERS, HUGGING_FACE):
             raise
         return 0
 
@@ -85,14 +86,12 @@ def _rows(size: str, counts: list[int], device: str, kernels: list[str]) -> Iter
             if device == "cuda"
             else training.Case(tokens=64, precision="fp16", updates=1)
         )
-        results = training.measure(case, ours | {peer: training.SYSTEMS[peer] for peer in PEERS})
+        others = {name: training.SYSTEMS[name] for name in (*PEERS, DENSE)}
+        results = training.measure(case, ours | others)
         speeds = {name: result.words_per_second for name, result in results.items() if result}
-        yield (
-            f"update, {experts} experts, fp16, words/s",
-            {k: speeds.pop(k) for k in kernels},
-            speeds,
-            2,
-        )
+        name, own = f"update, {experts} experts, fp16, words/s", {k: speeds.pop(k) for k in kernels}
+        yield name, own, {DENSE: speeds.pop(DENSE)}, 0.8
+        yield name, own, speeds, 2
 
     with TemporaryDirectory() as folder:
         for split in ("train", "test"):
@@ -122,7 +121,7 @@ def main() -> None:
         failed, plan = 0, ("tiny", [8], "cpu", ["auto"])
     elif torch.cuda.is_available():
         failed = subprocess.call([sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/gpu"])
-        plan = "base", [8, 64], "cuda", ["auto", "triton"]
+        plan = "base", [8, 64], "cuda", ["auto", "triton", "torch"]
     else:
         sys.exit(
             "error: torch sees no GPU; run this with PYTHON set to a Python whose torch has CUDA."

@@ -98,7 +98,7 @@ def measure(case: Case, systems: dict[str, str]) -> dict[str, Measurement | None
         for name, flags in systems.items():
             try:
                 results[name] = harness.in_new_process(train_in_this_process, data, case, flags)
-            except RuntimeError:
+            except Exception:
                 if name not in PEERS or case.precision == "fp32":
                     raise
                 results[name] = None

@@ -1,3 +1,9 @@
+import os
+import sys
+
+if "gpu" not in sys.argv:  # Only `-m gpu` may see one, and torch reads this once.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
 import pytest
 import torch
 

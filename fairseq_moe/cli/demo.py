@@ -19,7 +19,7 @@ PREPROCESS = """--source-lang en --target-lang de --joined-dictionary
 TRAIN = f"""data-bin --arch moe_transformer_tiny --moe-expert-count 4
     --encoder-layers 2 --decoder-layers 2 --encoder-embed-dim 64 --encoder-ffn-embed-dim 128
     --encoder-normalize-before --decoder-normalize-before --share-all-embeddings --dropout 0
-    --criterion moe_label_smoothed_cross_entropy --label-smoothing 0.1
+    --criterion moe_label_smoothed_cross_entropy --label-smoothing 0.1 --distributed-world-size 1
     --optimizer adam --adam-betas (0.9,0.98) --lr 0.006 --clip-norm 1
     --lr-scheduler polynomial_decay --warmup-updates 100 --total-num-update {UPDATES}
     --max-tokens 1536 --max-update {UPDATES} --no-epoch-checkpoints --num-workers 0

@@ -1,20 +1,25 @@
 """Grouped linear maps whose group sizes stay on the device, so that the host never waits."""
 
+import logging
 import os
-from importlib import import_module
+from functools import cache
 from importlib.util import find_spec
+from itertools import accumulate
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fairseq_moe.errors import SettingError
-from fairseq_moe.kernels import grouped_torch, hardware
-from fairseq_moe.kernels.dtypes import operands
+from fairseq_moe.kernels import grouped_operators, grouped_torch, hardware
+from fairseq_moe.kernels.dtypes import no_autocast, operands
 from fairseq_moe.kernels.permute import Permutation
 from fairseq_moe.kernels.transfer import on_device
+
+logger = logging.getLogger(__name__)
 
 
 class Backend(Protocol):
@@ -34,18 +39,74 @@ class Backend(Protocol):
 def choose_backend(kernel: str, rows: Tensor, weight: Tensor) -> Backend | None:
     """None means the plain loop. `rows` have the dtype of the product already."""
     if kernel == "triton":
-        if not find_spec("triton") or (rows.is_cpu and os.environ.get("TRITON_INTERPRET") != "1"):
+        if not _has_triton() or (rows.is_cpu and os.environ.get("TRITON_INTERPRET") != "1"):
             raise SettingError("--moe-kernel triton needs a GPU and the triton package; use auto.")
-        return import_module("fairseq_moe.kernels.grouped_triton") if len(rows) else None
-    if rows.dtype is not torch.bfloat16 or not hardware.fuses_grouped_mm(rows.device):
+        return grouped_operators if len(rows) else None
+    # One network is one plain product.
+    if not len(rows) or len(weight) == 1 or rows.dtype is torch.float64:
         return None
-    aligned = weight.size(1) % 8 == weight.size(2) % 8 == weight.storage_offset() % 8 == 0
-    return grouped_torch if aligned and len(rows) and 1 < len(weight) < 1024 else None
+    device = rows.device
+    if rows.dtype is torch.bfloat16 and hardware.fuses_grouped_mm(device):
+        aligned = weight.size(1) % 8 == weight.size(2) % 8 == weight.storage_offset() % 8 == 0
+        if aligned and len(weight) < 1024 and _works(grouped_torch, device, rows.dtype):
+            return grouped_torch
+    if kernel == "auto" and hardware.runs_triton(device) and _has_triton():
+        return grouped_operators if _works(grouped_operators, device, rows.dtype) else None
+    return None
 
 
-def group_ends(sizes: list[int] | Tensor, rows: int, device: torch.device) -> Tensor:
-    counts = sizes if isinstance(sizes, Tensor) else on_device(sizes, device)
-    return F.pad(counts.cumsum(0, dtype=torch.int32), (0, 1), value=rows)
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
+@cache
+def _works(backend: Any, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether it compiles there, and agrees with plain products, on its smallest and largest tiles."""
+    if device.type == "meta":
+        return True
+    try:
+        with torch.no_grad(), no_autocast(device):
+            if all(_agrees(backend, sizes, device, dtype) for sizes in ([7, 0, 1], [300, 0, 129])):
+                return True
+        cause = "it disagrees with plain products"
+    except Exception as error:  # A compiler or a driver can raise anything.
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    logger.warning(
+        "the experts use plain products, as %s fails on %s (%s)", backend.__name__, device, cause
+    )
+    return False
+
+
+def _agrees(backend: Backend, sizes: list[int], device: torch.device, dtype: torch.dtype) -> bool:
+    random, real = torch.Generator().manual_seed(0), sum(sizes)
+    rows, outputs, inputs = real + 3, 144, 80
+
+    def drawn(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=random, device="cpu").to(device, dtype)
+
+    x, grad = drawn(rows, inputs), drawn(rows, outputs)
+    weight, bias = drawn(len(sizes), outputs, inputs), drawn(len(sizes), outputs)
+    index, ends = torch.arange(rows, device=device).flip(0), group_ends(sizes, rows, device)
+    actual = (
+        backend.product(x, index, weight.mT, bias, ends),
+        backend.product(grad, None, weight, None, ends),
+        *backend.gradients(grad, x, index, ends),
+    )
+    xs, grads = (tensor[:real].float().split(sizes) for tensor in (x[index], grad))
+    experts = list(zip(xs, grads, weight.float(), bias.float(), strict=True))
+    expected = (
+        F.pad(torch.cat([F.linear(a, w, b) for a, _, w, b in experts]), (0, 0, 0, rows - real)),
+        F.pad(torch.cat([g @ w for _, g, w, _ in experts]), (0, 0, 0, rows - real)),
+        torch.stack([g.T @ a for a, g, *_ in experts]),
+        torch.stack([g.sum(0) for g in grads]),
+    )
+    pairs = zip(actual, expected, strict=True)
+    return all((ours.float() - plain).norm() <= 0.02 * plain.norm() for ours, plain in pairs)
+
+
+def group_ends(sizes: list[int], rows: int, device: torch.device) -> Tensor:
+    return on_device(np.array([*accumulate(sizes), rows], np.int32), device)
 
 
 def fused_linear(

@@ -21,3 +21,13 @@ def fuses_grouped_mm(device: torch.device) -> bool:
     if device.type != "cuda" or not hasattr(torch.nn.functional, "grouped_mm") or torch.version.hip:
         return False
     return torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+def pays_per_operation(device: torch.device) -> bool:
+    """An accelerator's time goes to launching operations and to waiting for the host."""
+    return device.type != "cpu"
+
+
+def runs_triton(device: torch.device) -> bool:
+    """The meta device stands in for a GPU, so that a GPU's operations can be counted."""
+    return device.type in ("cuda", "meta")

@@ -20,17 +20,26 @@ class VocabularyLoss(NamedTuple):
     loss: Tensor
     nll_loss: Tensor
     correct: Tensor | None
-    total: int
 
 
 def vocabulary_loss(
-    features: Tensor, weight: Tensor, target: Tensor, smoothing: float, count_correct: bool
+    features: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    smoothing: float,
+    count_correct: bool,
+    ignored: Tensor | None = None,
 ) -> VocabularyLoss:
-    """(T, D), (V, D), (T). As in fairseq, each other word gets smoothing / (V - 1)."""
+    """(T, D), (V, D), (T). As in fairseq, each other word gets smoothing / (V - 1).
+
+    `ignored` (T) is true for the rows that do not count.
+    """
+    if ignored is not None:  # A row of zeros gives the weights no gradient.
+        features = features.masked_fill(ignored[:, None], 0)
     with operands(features, weight) as cast:
         options = smoothing, count_correct, torch.is_grad_enabled()
-        loss, nll_loss, correct = _ChunkedLoss.apply(*cast, target, *options)
-    return VocabularyLoss(loss, nll_loss, correct if count_correct else None, len(target))
+        loss, nll_loss, correct = _ChunkedLoss.apply(*cast, target, ignored, *options)
+    return VocabularyLoss(loss, nll_loss, correct.long() if count_correct else None)
 
 
 def chunk_rows(weight: Tensor) -> int:
@@ -45,6 +54,7 @@ class _ChunkedLoss(torch.autograd.Function):
         features: Tensor,
         weight: Tensor,
         target: Tensor,
+        ignored: Tensor | None,
         smoothing: float,
         count_correct: bool,
         with_gradient: bool,
@@ -55,8 +65,8 @@ class _ChunkedLoss(torch.autograd.Function):
         confidence = 1 - smoothing - floor
         # The floor is the same for every word, so its share needs only these two sums.
         feature_sum, weight_sum = (t.sum(0, dtype=torch.float32) for t in (features, weight))
-        nll_loss, normalisers = feature_sum.new_zeros(()), feature_sum.new_zeros(())
-        correct = target.new_zeros(())
+        # For each row: its normaliser, its negative log-likelihood, and whether it is right.
+        by_row = feature_sum.new_zeros(3, len(features))
         if with_gradient:
             grad_features = feature_sum.new_empty(features.shape)
             grad_weight = new_product_sum(weight).sub_(floor * feature_sum)
@@ -71,13 +81,13 @@ class _ChunkedLoss(torch.autograd.Function):
             x, words = features[start : start + rows], target[start : start + rows, None]
             rounded = product(x, weight.T, out=half_buffer[: len(x)] if half else None)
             logits = buffer[: len(x)].copy_(rounded) if half else rounded
+            normaliser, nll, right = by_row[:, start : start + rows]
             if count_correct:
-                correct += (logits.argmax(1, keepdim=True) == words).sum()
+                torch.eq(logits.argmax(1), words[:, 0], out=right)
             chosen, largest = logits.gather(1, words)[:, 0], logits.amax(1)
             probabilities = torch.softmax(logits, 1, out=logits)
-            normaliser = largest - probabilities.amax(1).log()
-            nll_loss += (normaliser - chosen).sum()
-            normalisers += normaliser.sum()
+            torch.sub(largest, probabilities.amax(1).log_(), out=normaliser)
+            torch.sub(normaliser, chosen, out=nll)
             if with_gradient:
                 probabilities.scatter_add_(1, words, chosen.new_full(words.shape, -confidence))
                 grad_logits = rounded.copy_(probabilities)
@@ -86,12 +96,15 @@ class _ChunkedLoss(torch.autograd.Function):
 
         if with_gradient:
             ctx.save_for_backward(grad_features.sub_(floor * weight_sum), grad_weight)
+        counted = by_row if ignored is None else by_row.masked_fill_(ignored, 0)
+        normalisers, nll_loss, correct = counted.sum(1)
         uniform_loss = len(weight) * normalisers - feature_sum.dot(weight_sum)
         ctx.mark_non_differentiable(nll_loss, correct)
+        ctx.set_materialize_grads(False)
         return confidence * nll_loss + floor * uniform_loss, nll_loss, correct
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         scaled = ((grad * saved).to(ctx.dtype).contiguous() for saved in ctx.saved_tensors)
-        return *scaled, None, None, None, None
+        return *scaled, None, None, None, None, None

@@ -85,7 +85,7 @@ class MoEConfig:
     )
     kernel: str = setting(
         "auto",
-        "of the experts' products; auto is torch",
+        "of the experts' products; auto is Triton on a GPU",
         choices=("auto", "torch", "triton"),
         scope="run",
     )
@@ -118,6 +118,12 @@ class MoEConfig:
     def noise_deviation(self) -> float:
         needed = self.balance_loss == "load_importance"
         return (float(needed) if self.gate_noise is None else self.gate_noise) / self.expert_count
+
+    @property
+    def skips_padding(self) -> bool:
+        """Whether the layer can be given padding, as `Hints.padding`, and spend no work on it."""
+        others = self.capacity_factor or self.shared_experts or self.cmr
+        return self.router_class.reads_one_token and self.route_by == "token" and not others
 
     @property
     def keeps_balance_state(self) -> bool:

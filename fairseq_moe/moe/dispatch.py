@@ -17,21 +17,21 @@ EINSUM_GROUP_SIZE = 128
 
 def sorted_dispatch(tokens: Tensor, routing: Routing, experts: Experts) -> Tensor:
     """Sort the choices by expert, so that each expert reads one run of rows."""
-    counts = count_by_expert(routing.assignments, routing.expert_count)
+    assignments, count = routing.assignments, routing.expert_count
     # Under expert choice most of the (T, E) assignments are empty, and must not get a row each.
-    if routing.assignments.size(1) < routing.expert_count and experts.is_fused(tokens):
-        permutation = Permutation.sorting(routing.assignments, routing.assignments.numel())
-        outputs = experts(tokens, counts, permutation)
+    if (assignments.size(1) < count or routing.padding is not None) and experts.is_fused(tokens):
+        permutation = Permutation.sorting(assignments)
+        outputs = experts.fused(tokens, permutation.ends(count), permutation)
     else:
-        sizes = counts.tolist()
-        permutation = Permutation.sorting(routing.assignments, sum(sizes))
+        sizes = count_by_expert(assignments.flatten(), count).tolist()
+        permutation = Permutation.sorting(assignments, sum(sizes))
         outputs = experts(permutation.spread(tokens), sizes)
     return permutation.combine(outputs, routing.weights)
 
 
 def einsum_dispatch(tokens: Tensor, routing: Routing, experts: Experts) -> Tensor:
     """GShard's one-hot dispatch: b groups of n tokens, e experts with c slots in each group."""
-    token_count, expert_count = routing.token_count, routing.expert_count
+    token_count, expert_count = len(tokens), routing.expert_count
     group_size = max(1, min(token_count, EINSUM_GROUP_SIZE))
 
     def in_groups(per_token: Tensor, filler: int) -> Tensor:

@@ -1,7 +1,6 @@
 """The experts: feed-forward networks with stacked weights."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -74,22 +73,19 @@ class Experts(nn.Module):
         self.fc2 = GroupedLinear(count, hidden_dim, model_dim, local)
 
     def is_fused(self, tokens: Tensor) -> bool:
-        """Whether `forward` can gather these tokens itself, with the sizes left on the device."""
+        """Whether `fused` takes these tokens, so that the groups' sizes stay on the device."""
         return choose_backend(self.kernel, tokens, self.fc1.weight) is not None
 
-    def forward(self, rows: Tensor, sizes: Any, permutation: Permutation | None = None) -> Tensor:
-        """(N, D) -> (N, D). Expert e takes the next `sizes[e]` rows; any left over give zeros.
+    def forward(self, rows: Tensor, sizes: list[int]) -> Tensor:
+        """(N, D) -> (N, D). Expert e takes the next `sizes[e]` rows; any left over give zeros."""
+        if choose_backend(self.kernel, rows, self.fc1.weight) is None:
+            return self.fc2(self.activation(self.fc1(rows, sizes)), sizes)
+        return self.fused(rows, group_ends(sizes, len(rows), rows.device))
 
-        Where `is_fused`, `sizes` may be a tensor, and `rows` the tokens that `permutation` spreads.
-        """
+    def fused(self, x: Tensor, ends: Tensor, permutation: Permutation | None = None) -> Tensor:
+        """Where `is_fused`: `forward` of `x`, or of `permutation.spread(x)`, up to the `ends`."""
         fc1, fc2 = self.fc1, self.fc2
-        backend = choose_backend(self.kernel, rows, fc1.weight)
-        if backend is None:
-            return fc2(self.activation(fc1(rows, sizes)), sizes)
-        ends = group_ends(
-            sizes, len(rows if permutation is None else permutation.token_of_row), rows.device
-        )
-        hidden = self.activation(
-            fused_linear(backend, rows, fc1.weight, fc1.bias, ends, permutation)
-        )
+        backend = choose_backend(self.kernel, x, fc1.weight)
+        assert backend
+        hidden = self.activation(fused_linear(backend, x, fc1.weight, fc1.bias, ends, permutation))
         return fused_linear(backend, hidden, fc2.weight, fc2.bias, ends)

@@ -68,7 +68,7 @@ class MoELayer(Unquantisable):
 
         It moves the balancing bias and the shares of scope `update`. fairseq's trainer needs no call.
         """
-        loads = torch.stack([routing.loads() for routing in routings]).sum(0)
+        loads = torch.stack([torch.stack(routing.loads()) for routing in routings]).sum(0)
         if dist.is_initialized():
             dist.all_reduce(loads)
         self.router.balance.update(*loads)

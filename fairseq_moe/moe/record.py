@@ -1,6 +1,9 @@
 """The record of one routing decision. Dispatch, losses and statistics all read it."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +19,8 @@ class Hints:
     """(T) The sentence of each, in ascending order."""
     summaries: Tensor | None = None
     """(B, D) What the router reads for a whole sentence, in place of its tokens."""
+    padding: Tensor | None = None
+    """(T) True for the rows that are no real tokens. Only `MoEConfig.skips_padding` allows it."""
 
     def need(self, name: str) -> Tensor:
         if (value := getattr(self, name)) is None:
@@ -25,7 +30,11 @@ class Hints:
 
 @dataclass(frozen=True)
 class Routing:
-    """Covers real tokens only. Its floats are fp32, whatever the model's precision."""
+    """Its floats are fp32, whatever the model's precision.
+
+    The records of layers that saw the same tokens can be `stacked`. Each tensor but `padding` then
+    has a first axis for the layers, and the losses are sums over it.
+    """
 
     logits: Tensor
     """(T, E)"""
@@ -43,29 +52,53 @@ class Routing:
     """(T, E) The chance of being chosen under new noise, for the load-importance loss."""
     gate: Tensor | None = None
     """(T) CMR's weight on the experts."""
+    padding: Tensor | None = None
+    """(T) True for a row that is no token, whatever its weights. None if all rows are real."""
 
-    @property
-    def token_count(self) -> int:
-        return self.logits.size(0)
+    @classmethod
+    def stacked(cls, routings: Sequence["Routing"]) -> "Routing":
+        stacks: dict[tuple[int, ...], Tensor] = {}  # Fields are often the same tensors.
+
+        def stack(name: str) -> Tensor | None:
+            tensors = [getattr(routing, name) for routing in routings]
+            if name == "padding" or tensors[0] is None:
+                return tensors[0]
+            if (key := tuple(map(id, tensors))) not in stacks:
+                stacks[key] = torch.stack(tensors)
+            return stacks[key]
+
+        values: Any = {declared.name: stack(declared.name) for declared in fields(cls)}
+        return cls(**values)
+
+    @cached_property
+    def token_count(self) -> int | Tensor:
+        """Of real tokens. With `padding` it stays on the device."""
+        rows = self.logits.size(-2)
+        return rows if self.padding is None else rows - self.padding.sum()
 
     @property
     def expert_count(self) -> int:
-        return self.logits.size(1)
+        return self.logits.size(-1)
 
-    def loads(self) -> Tensor:
-        """(2, E) How often each expert was chosen at all, and how often first."""
-        chosen = self.choices, self.choices[:, 0]
-        return torch.stack([count_by_expert(experts, self.expert_count) for experts in chosen])
+    def total(self, values: Tensor) -> Tensor:
+        """(..., T, N) -> (..., N): the sum over the real tokens."""
+        real = values if self.padding is None else values.masked_fill(self.padding[:, None], 0)
+        return real.sum(-2)
+
+    def loads(self) -> tuple[Tensor, Tensor]:
+        """(..., E) each: how often an expert was chosen at all, and how often first."""
+        by_rank = count_by_expert(self.choices.mT, self.expert_count)
+        return by_rank.sum(-2), by_rank[..., 0, :]
 
 
 def count_by_expert(experts: Tensor, expert_count: int) -> Tensor:
-    """How often each expert is named, as (E) int64. Dropped choices are not counted."""
+    """(..., N) -> (..., E) int64: how often each expert is named. "No expert" is not counted."""
     # Unlike bincount, this does not wait for a GPU.
-    experts = experts.flatten()
-    counts = experts.new_zeros(expert_count + 1).scatter_add_(0, experts, torch.ones_like(experts))
-    return counts[:expert_count]
+    counts = experts.new_zeros(*experts.shape[:-1], expert_count + 1)
+    return counts.scatter_add_(-1, experts, torch.ones_like(experts))[..., :expert_count]
 
 
-def share_of(experts: Tensor, expert_count: int) -> Tensor:
-    """(T) -> (E) fp32"""
-    return count_by_expert(experts, expert_count).float() / max(len(experts), 1)
+def share_of(experts: Tensor, expert_count: int, token_count: int | Tensor) -> Tensor:
+    """(..., T) -> (..., E) fp32"""
+    divisor = token_count.clamp_min(1) if isinstance(token_count, Tensor) else max(token_count, 1)
+    return count_by_expert(experts, expert_count).float() / divisor

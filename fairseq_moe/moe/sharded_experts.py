@@ -1,7 +1,5 @@
 """Experts that are spread over ranks, to which the rows travel."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -33,7 +31,7 @@ class ShardedExperts(Experts):
     def is_fused(self, tokens: Tensor) -> bool:
         return False  # The exchange needs the sizes on the host.
 
-    def forward(self, rows: Tensor, sizes: Any, permutation: Any = None) -> Tensor:
+    def forward(self, rows: Tensor, sizes: list[int]) -> Tensor:
         group = self.groups.shards
         outgoing = on_device(sizes, rows.device).view(group.size(), -1)
         incoming = torch.empty_like(outgoing)

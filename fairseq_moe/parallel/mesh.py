@@ -16,6 +16,8 @@ class ExpertGroups:
     """The neighbouring ranks that together hold one set of experts."""
     replicas: Any
     """The ranks that hold the same experts as this one."""
+    device: str
+    """Where a tensor must be to travel between them."""
 
     def __deepcopy__(self, memo: dict) -> "ExpertGroups":
         return self  # Process groups cannot be copied, and a copied model may share them.
@@ -36,4 +38,4 @@ def expert_groups(size: int) -> ExpertGroups:
         )
     device = "cuda" if "nccl" in dist.get_backend() else "cpu"
     mesh = init_device_mesh(device, (world // size, size), mesh_dim_names=("replicas", "shards"))
-    return ExpertGroups(mesh.get_group("shards"), mesh.get_group("replicas"))
+    return ExpertGroups(mesh.get_group("shards"), mesh.get_group("replicas"), device)

@@ -19,15 +19,17 @@ def is_shard(parameter: Tensor) -> bool:
 
 def gather(shard: Tensor, groups: ExpertGroups) -> Tensor:
     """Rank 0 gets the whole, on the host. The other ranks of its group keep their shard."""
-    if groups.shards.rank() > 0:
-        dist.send(shard.contiguous(), 0)
-        return shard
-    whole = torch.empty(groups.shards.size(), *shard.shape, dtype=shard.dtype, device="cpu")
-    whole[0], incoming = shard, shard.new_empty(shard.shape)
-    for rank in range(1, len(whole)):  # One shard at a time, to spare the device's memory.
-        dist.recv(incoming, rank)
-        whole[rank] = incoming
-    return whole.flatten(0, 1)
+    group, own = groups.shards, shard.to(groups.device).contiguous()
+    incoming, first = torch.empty_like(own), group.rank() == 0
+    whole = torch.empty(group.size() * first, *own.shape, dtype=own.dtype, device="cpu")
+    # One shard at a time, to spare the device's memory. For `send`, NCCL would build a
+    # communicator for each pair of ranks.
+    for rank in range(group.size()):
+        travelling = own if rank == group.rank() else incoming
+        dist.broadcast(travelling, dist.get_global_rank(group, rank), group)
+        if first:
+            whole[rank] = travelling
+    return whole.flatten(0, 1) if first else shard
 
 
 def own_shard(whole: Tensor, groups: ExpertGroups) -> Tensor:

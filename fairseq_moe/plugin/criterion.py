@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from fairseq.criterions import register_criterion
@@ -12,6 +13,7 @@ from fairseq.criterions.label_smoothed_cross_entropy import (
 from torch import Tensor
 
 from fairseq_moe.kernels.vocabulary_loss import VocabularyLoss, vocabulary_loss
+from fairseq_moe.moe import Routing
 from fairseq_moe.moe.losses import balance_loss, budget_loss, z_loss
 from fairseq_moe.plugin.model import has_experts
 from fairseq_moe.plugin.statistics import log_statistics, routing_statistics
@@ -53,7 +55,9 @@ class MoECriterion(LabelSmoothedCrossEntropyCriterion):
             raise ValueError("the balancing loss is a sum over the batch, so reduce must be true")
         model.refuse_decoding_precision()
         target = sample["target"]
-        scored, extra = model(**sample["net_input"], score=partial(self._score, sample))
+        scored, extra = model(
+            **sample["net_input"], score=partial(self._score, sample), allow_padding=True
+        )
         sample_size = len(target) if self.sentence_avg else sample["ntokens"]
         log = {
             "loss": scored.loss.detach(),
@@ -63,38 +67,45 @@ class MoECriterion(LabelSmoothedCrossEntropyCriterion):
             "sample_size": sample_size,
         }
         if self.report_accuracy:
-            log |= {"n_correct": scored.correct, "total": scored.total}
+            log |= {"n_correct": scored.correct, "total": self._counted(target).sum()}
 
-        routings = extra["routings"]
+        if not has_experts(model):
+            return scored.loss, sample_size, log
+
+        # The layers of one side are stacked, so that the operations do not grow with their number.
+        by_side = groupby(extra["routings"].items(), lambda item: item[0].partition(".")[0])
+        routings = [Routing.stacked([routing for _, routing in layers]) for _, layers in by_side]
         zero = scored.loss.new_zeros(())
-        gate = sum(map(balance_loss, routings.values()), zero)
-        z = sum(map(z_loss, routings.values()), zero)
-        if has_experts(model):
-            log |= routing_statistics(model, routings, gate, z)
+        gate, z = (sum(map(loss, routings), zero) for loss in (balance_loss, z_loss))
+        log |= routing_statistics(model, list(extra["routings"]), routings, gate, z)
 
         # Sums over tokens, like the cross-entropy, so that fairseq normalises all three alike.
-        settings, auxiliary = self.settings, zero
+        settings, loss = self.settings, scored.loss
+        averaged = settings.moe_gate_loss_combine_method == "average"
+        layers = max(len(extra["routings"]), 1) if averaged else 1
         if settings.moe_gate_loss_wt and model.config.moe.balance_loss != "none":
-            auxiliary = auxiliary + settings.moe_gate_loss_wt * gate
+            loss = loss.add(gate, alpha=settings.moe_gate_loss_wt / layers)
         if settings.moe_z_loss_wt:
-            auxiliary = auxiliary + settings.moe_z_loss_wt * z
-        if settings.moe_gate_loss_combine_method == "average":
-            auxiliary = auxiliary / max(len(routings), 1)
+            loss = loss.add(z, alpha=settings.moe_z_loss_wt / layers)
         if settings.cmr_gate_loss_wt and routings:
-            budget = budget_loss(routings.values(), settings.cmr_gate_loss_p)
-            auxiliary = auxiliary + settings.cmr_gate_loss_wt * sample["ntokens"] * budget
-        return scored.loss + auxiliary, sample_size, log
+            budget = budget_loss(routings, settings.cmr_gate_loss_p)
+            loss = loss + settings.cmr_gate_loss_wt * sample["ntokens"] * budget
+        return loss, sample_size, log
 
     def _score(self, sample: dict[str, Any], output: StackOutput, weight: Tensor) -> VocabularyLoss:
-        features, target = output.x, sample["target"]
-        # Each real input predicts a word, unless a prefix or the dataset exempts some.
-        if self.ignore_prefix_size or len(features) != sample["ntokens"]:
-            counted = target != self.padding_idx
+        target, pack, ignored = sample["target"], output.layout.pack, None
+        # Each row predicts a word, unless it is padding, or a prefix or the dataset exempts it.
+        if self.ignore_prefix_size or len(output.x) != sample["ntokens"]:
+            ignored = pack(~self._counted(target))
+        return vocabulary_loss(
+            output.x, weight, pack(target), self.eps, self.report_accuracy, ignored
+        )
+
+    def _counted(self, target: Tensor) -> Tensor:
+        counted = target != self.padding_idx
+        if self.ignore_prefix_size:
             counted[:, : self.ignore_prefix_size] = False
-            features, words = output.layout.unpack(features)[counted], target[counted]
-        else:
-            words = output.layout.pack(target)
-        return vocabulary_loss(features, weight, words, self.eps, self.report_accuracy)
+        return counted
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[dict[str, Any]]) -> None:

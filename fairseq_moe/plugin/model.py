@@ -99,6 +99,7 @@ class MoEModel(Transformer, BaseFairseqModel):
         source: Tensor | None,
         previous: Tensor,
         score: Score | None = None,
+        allow_padding: bool = False,
         features_only: bool = False,
         alignment_heads: int | None = None,
         return_all_hiddens: bool = True,
@@ -108,11 +109,12 @@ class MoEModel(Transformer, BaseFairseqModel):
 
         `score(output, output_weight)` takes the place of the logits. A loss computed that way is
         part of the forward pass, where DistributedDataParallel can see the weight being used.
+        It may `allow_padding` among the rows, as in `features`.
         """
         decoder = self.decoder
         languages = None if source is None else self.target_languages(source, previous)
         if score is not None:
-            output = self.features(source, previous, languages)
+            output = self.features(source, previous, languages, allow_padding)
             return score(output, decoder.output_projection.weight), {"routings": output.routings}
         wanted = decoder.wanted(return_all_hiddens=return_all_hiddens, **options)
         x, extra = decoder.padded(

@@ -21,6 +21,7 @@ from fairseq_moe.plugin.hooks import (
     command_line,
     generation,
     lockstep,
+    master_weights,
     opening,
     plain_errors,
     saving,
@@ -47,6 +48,7 @@ MODULES = (
     opening,
     training,
     adam,
+    master_weights,
     sharded_gradients,
     sharded_checkpoints,
     saving,  # Outside the slicing, so that other data is refused before any work.

@@ -1,11 +1,13 @@
 """The `moe_*` keys of fairseq's log."""
 
+from itertools import chain
 from typing import Any
 
 import torch
 from fairseq import metrics
 from torch import Tensor
 
+from fairseq_moe.moe.losses import entropy
 from fairseq_moe.moe.record import Routing
 
 LOAD = "_moe_load"  # The underscore hides a meter from the log.
@@ -15,29 +17,34 @@ PER_TOKEN = ("moe_gate_loss", "moe_z_loss", "moe_entropy", "cmr_gate")
 
 @torch.no_grad()
 def routing_statistics(
-    model: Any, routings: dict[str, Routing], gate_loss: Tensor, z_loss: Tensor
+    model: Any, layers: list[str], routings: list[Routing], gate_loss: Tensor, z_loss: Tensor
 ) -> dict[str, Any]:
-    """Sums for one micro-batch. Their keys and shapes do not depend on which layers ran."""
+    """Sums for one micro-batch, from the stacked routings of the `layers` that ran.
+
+    Their keys, shapes and types do not depend on which those are.
+    """
     moe, names = model.config.moe, list(model.moe_layers())
-    load = gate_loss.new_zeros(len(names), moe.expert_count, dtype=torch.int64)
-    first_load, dropped = torch.zeros_like(load), load.new_zeros(())
-    entropy, cmr_gate = torch.zeros_like(gate_loss), torch.zeros_like(gate_loss)
-    for name, routing in routings.items():
-        row = names.index(name)
-        load[row], first_load[row] = routing.loads()
-        entropy += torch.special.entr(routing.probabilities).sum()
-        dropped += (routing.assignments != routing.choices).sum()
-        if routing.gate is not None:
-            cmr_gate += routing.gate.sum()
-    return {
-        "moe_tokens": sum(routing.token_count for routing in routings.values()),
+    zero, nothing = torch.zeros_like(gate_loss), gate_loss.new_zeros((), dtype=torch.int64)
+    loads = [routing.loads() for routing in routings]
+    rows = [dict(zip(layers, chain(*kind), strict=True)) for kind in zip(*loads, strict=True)]
+    idle = nothing.expand(moe.expert_count)
+    load, first_load = (
+        torch.stack([r.get(name, idle) for name in names]) for r in rows or [{}, {}]
+    )
+    dropped = (
+        (r.assignments != r.choices).sum() for r in routings if r.assignments is not r.choices
+    )
+    log = {
+        "moe_tokens": sum((len(r.logits) * r.token_count for r in routings), nothing),
         "moe_gate_loss": gate_loss.detach(),
         "moe_z_loss": z_loss.detach(),
-        "moe_entropy": entropy,
-        "moe_dropped": dropped,
+        "moe_entropy": sum(map(entropy, routings), zero),
+        "moe_dropped": sum(dropped, nothing),
         LOAD: load,
         FIRST_LOAD: first_load,
-    } | ({"cmr_gate": cmr_gate} if moe.cmr else {})
+    }
+    gates = (routing.gate.sum() for routing in routings if routing.gate is not None)
+    return log | {"cmr_gate": sum(gates, zero)} if moe.cmr else log
 
 
 def log_statistics(logging_outputs: list[dict[str, Any]]) -> None:

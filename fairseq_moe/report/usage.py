@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fairseq_moe.moe.losses import entropy
 from fairseq_moe.moe.record import Routing, count_by_expert
 
 TOKENS_SHOWN = 8
@@ -26,8 +27,8 @@ class LayerUsage:
     def add(self, language: str, ids: Tensor, routing: Routing) -> None:
         taken = routing.choices < routing.expert_count
         experts = routing.choices[taken]
-        self.token_count += routing.token_count
-        self.entropy += torch.special.entr(routing.probabilities).sum().item()
+        self.token_count += len(ids)
+        self.entropy += entropy(routing).item()
         self.load_by_language[language] += count_by_expert(experts, routing.expert_count)
         self.visits.update(zip(experts.tolist(), ids[taken.nonzero()[:, 0]].tolist(), strict=True))
 

@@ -1,8 +1,13 @@
 """Multi-head attention over packed tokens."""
 
+from collections.abc import Iterable
+
+import torch
 from torch import Tensor, nn
 
-from fairseq_moe.kernels.attention import attend, attention_weights
+from fairseq_moe.kernels import hardware
+from fairseq_moe.kernels.attention import attend
+from fairseq_moe.kernels.linear import linear
 from fairseq_moe.transformer.cache import KeysValues
 from fairseq_moe.transformer.dropout import Dropout
 from fairseq_moe.transformer.layout import Layout
@@ -25,26 +30,32 @@ class Attention(nn.Module):
         nn.init.xavier_uniform_(self.out_proj.weight)
         nn.init.zeros_(self.out_proj.bias)
 
-    def _by_head(self, tokens: Tensor, layout: Layout) -> Tensor:
-        """(T, D) -> (B, H, L, d)"""
-        return layout.unpack(tokens, self.heads, -1).transpose(1, 2)
+    def _by_head(self, x: Tensor, layout: Layout, *projections: Linear) -> list[Tensor]:
+        """(T, D) -> (B, H, L, d) for each projection."""
+        # Joining the weights takes two operations, which only a backward pass repays.
+        if len(projections) > 1 and self.training and hardware.pays_per_operation(x.device):
+            weight = torch.cat([projection.weight for projection in projections])
+            bias = torch.cat([projection.bias for projection in projections])
+            joined = layout.unpack(linear(x, weight, bias), len(projections), self.heads, -1)
+            parts: Iterable[Tensor] = joined.unbind(2)
+        else:
+            parts = (layout.unpack(projection(x), self.heads, -1) for projection in projections)
+        return [part.transpose(1, 2) for part in parts]
+
+    def queries(self, x: Tensor, layout: Layout) -> Tensor:
+        return self._by_head(x, layout, self.q_proj)[0]
 
     def keys_values(self, memory: Tensor, layout: Layout) -> KeysValues:
-        return self._by_head(self.k_proj(memory), layout), self._by_head(
-            self.v_proj(memory), layout
-        )
+        keys, values = self._by_head(memory, layout, self.k_proj, self.v_proj)
+        return keys, values
+
+    def queries_keys_values(self, x: Tensor, layout: Layout) -> tuple[Tensor, KeysValues]:
+        keys, values, queries = self._by_head(x, layout, self.k_proj, self.v_proj, self.q_proj)
+        return queries, (keys, values)
 
     def forward(
-        self, x: Tensor, layout: Layout, memory: KeysValues, visible: Tensor | None
+        self, queries: Tensor, memory: KeysValues, visible: Tensor | None, layout: Layout
     ) -> Tensor:
-        """(T, D) -> (T, D)"""
-        query = self._by_head(self.q_proj(x), layout)
-        mixed = attend(query, *memory, visible, self.dropout_module.rate)
+        """(B, H, Q, d) -> (T, D)"""
+        mixed = attend(queries, *memory, visible, self.dropout_module.rate)
         return self.out_proj(layout.pack(mixed.transpose(1, 2)).flatten(1))
-
-    def weights(
-        self, x: Tensor, layout: Layout, memory: KeysValues, visible: Tensor | None
-    ) -> Tensor:
-        """The probabilities (B, H, Q, L) behind `forward`, for alignments."""
-        query = self._by_head(self.q_proj(x), layout)
-        return attention_weights(query.float(), memory[0].float(), visible)

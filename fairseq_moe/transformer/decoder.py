@@ -43,13 +43,18 @@ class Decoder(Stack):
         self.output_projection = output_layer
 
     def decode(
-        self, tokens: Tensor, source: Source, see_future: bool = False, **wanted: Any
+        self,
+        tokens: Tensor,
+        source: Source,
+        see_future: bool = False,
+        keep_padding: bool = False,
+        **wanted: Any,
     ) -> StackOutput:
         """Padded ids (B, L) -> the features that `output_projection` turns into logits.
 
         `wanted` are the last arguments of `run_layers`.
         """
-        ids, positions, layout = self.pack(tokens)
+        ids, positions, layout = self.pack(tokens, keep_padding)
         visible = layout.visible if see_future else layout.causal(ids.device)
         x = self.embed(ids, positions, layout.length)
         return self._features(x, ids, layout, visible, source, None, **wanted)

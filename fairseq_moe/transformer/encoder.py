@@ -17,10 +17,14 @@ class Encoder(Stack):
         self.route_by_sentence = route_by_sentence
 
     def encode(
-        self, tokens: Tensor, languages: Tensor | None = None, keep_states: bool = False
+        self,
+        tokens: Tensor,
+        languages: Tensor | None = None,
+        keep_states: bool = False,
+        keep_padding: bool = False,
     ) -> StackOutput:
         """Padded ids (B, L). For routing by language, `languages` (B) index `language_tags`."""
-        ids, positions, layout = self.pack(tokens)
+        ids, positions, layout = self.pack(tokens, keep_padding)
         x = self.embed(ids, positions, layout.length)
 
         def routing_key(states: Tensor) -> Tensor | None:

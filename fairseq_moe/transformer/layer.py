@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from fairseq_moe.kernels.attention import attention_weights
 from fairseq_moe.kernels.dropout import dropout
 from fairseq_moe.moe import Hints, MoELayer, Routing
 from fairseq_moe.transformer.attention import Attention
@@ -83,10 +84,12 @@ class Layer(nn.Module):
         routing = attention = None
 
         y = self._enter(x, self.self_attn_layer_norm)
-        memory = self.self_attn.keys_values(y, layout)
+        queries, memory = self.self_attn.queries_keys_values(y, layout)
         if cache is not None:
             memory = cache.extend(memory)
-        x = self._leave(x, self.self_attn(y, layout, memory, visible), self.self_attn_layer_norm)
+        x = self._leave(
+            x, self.self_attn(queries, memory, visible, layout), self.self_attn_layer_norm
+        )
 
         if source_layout is not None:
             cache = cache or LayerCache()
@@ -94,10 +97,11 @@ class Layer(nn.Module):
                 assert source is not None
                 cache.source = self.encoder_attn.keys_values(source, source_layout)
             y = self._enter(x, self.encoder_attn_layer_norm)
-            arguments = y, layout, cache.source, source_layout.visible
+            queries, visible = self.encoder_attn.queries(y, layout), source_layout.visible
             if need_attention:
-                attention = self.encoder_attn.weights(*arguments)
-            x = self._leave(x, self.encoder_attn(*arguments), self.encoder_attn_layer_norm)
+                attention = attention_weights(queries.float(), cache.source[0].float(), visible)
+            y = self.encoder_attn(queries, cache.source, visible, layout)
+            x = self._leave(x, y, self.encoder_attn_layer_norm)
 
         y = self._enter(x, self.final_layer_norm)
         if self.moe_layer is None:

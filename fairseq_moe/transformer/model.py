@@ -4,6 +4,7 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
+from fairseq_moe.kernels import hardware
 from fairseq_moe.moe import MoELayer
 from fairseq_moe.transformer.config import TransformerConfig
 from fairseq_moe.transformer.decoder import Decoder, Source
@@ -35,13 +36,19 @@ class Transformer(nn.Module):
         source: Tensor | None,
         previous: Tensor,
         languages: Tensor | None = None,
+        allow_padding: bool = False,
         **wanted: Any,
     ) -> StackOutput:
-        """Padded ids (B, L) of each side -> the decoder's output, with every layer's routing."""
+        """Padded ids (B, L) of each side -> the decoder's output, with every layer's routing.
+
+        With `allow_padding` these may keep rows of padding, which spares a GPU two waits.
+        """
+        keep = allow_padding and self.config.moe.skips_padding
+        keep = keep and hardware.pays_per_operation(previous.device)
         if source is None:
-            return self.decoder.decode(previous, Source(), **wanted)
-        encoded = self.encoder.encode(source, languages)
-        output = self.decoder.decode(previous, Source.of(encoded), **wanted)
+            return self.decoder.decode(previous, Source(), keep_padding=keep, **wanted)
+        encoded = self.encoder.encode(source, languages, keep_padding=keep)
+        output = self.decoder.decode(previous, Source.of(encoded), keep_padding=keep, **wanted)
         output.routings = encoded.routings | output.routings
         return output
 

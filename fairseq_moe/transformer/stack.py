@@ -34,7 +34,7 @@ class Embedder(NamedTuple):
 @dataclass
 class StackOutput:
     x: Tensor
-    """(T, D) The real tokens, in the order of `layout`."""
+    """(T, D) A row for each token, as `layout` says."""
     layout: Layout
     states: list[Tensor] = field(default_factory=list)
     """If asked for: the input, then each layer's output."""
@@ -79,12 +79,13 @@ class Stack(Unquantisable):
         return f"{self.side}.layers.{index}"
 
     @staticmethod
-    def pack(tokens: Tensor) -> tuple[Tensor, Tensor, Layout]:
-        """Padded ids (B, L) -> the real ones (T), their positions (T), and the way back."""
+    def pack(tokens: Tensor, keep_padding: bool) -> tuple[Tensor, Tensor, Layout]:
+        """Padded ids (B, L) -> the rows' ids (T), their positions (T), and the way back."""
         refuse_tracing()
-        real = tokens != PADDING_ID
-        layout = Layout.of(~real)
-        return layout.pack(tokens), layout.pack(real.cumsum(1) - 1), layout
+        padding = tokens == PADDING_ID
+        layout = Layout.of(padding, keep_padding)
+        positions = (~padding).cumsum(1).sub_(1).clamp_min_(0)
+        return layout.pack(tokens), layout.pack(positions), layout
 
     def embed(self, ids: Tensor, positions: Tensor, length: int) -> Tensor:
         """Ids (T), and their positions (T) or (1), all below `length` -> (T, D)"""
@@ -102,7 +103,7 @@ class Stack(Unquantisable):
         if key is not None and self.language_tags:
             key = self.embed_tokens(on_device(self.language_tags, key.device)[key])
         summaries = None if key is None else F.layer_norm(key.float(), key.shape[1:])
-        return Hints(ids, layout.sentence_of_token(ids.device), summaries)
+        return Hints(ids, layout.sentence_of_token(ids.device), summaries, layout.padding)
 
     def run_layers(
         self,

@@ -1,5 +1,8 @@
 """What only a GPU can show."""
 
+import shlex
+import subprocess
+import sys
 import warnings
 from argparse import Namespace
 
@@ -8,8 +11,8 @@ import torch
 from fairseq.utils import move_to_cuda
 
 from fairseq_moe import MoEConfig, MoELayer, balance_loss
-from fairseq_moe.kernels import grouped_torch, hardware
-from tests.support.commands import generate, train
+from fairseq_moe.kernels import grouped_operators, grouped_torch, hardware
+from tests.support.commands import generate, train, training_flags
 from tests.support.grouped import check_backend, check_layer
 from tests.support.models import batch, build, loss_and_gradients
 from tests.support.searches import assert_same_hypotheses, both_searches, talkative
@@ -37,16 +40,14 @@ def on_the_cpu(data, tmp_path_factory):
 
 @pytest.mark.parametrize(("kernel", "dtype"), FUSED)
 def test_kernels(fused, kernel, dtype):
-    from fairseq_moe.kernels import grouped_triton
-
     check_backend(
         *(
             (grouped_torch, dtype, "cuda", 24, 40)
             if kernel == "auto"
-            else (grouped_triton, dtype, "cuda", 77, 131)
+            else (grouped_operators, dtype, "cuda", 77, 131)
         )
     )
-    backend = grouped_torch if kernel == "auto" else grouped_triton
+    backend = grouped_torch if kernel == "auto" else grouped_operators
     check_backend(backend, dtype, "cuda", 512, 2048, [700, 0, 129, 1500])
     check_layer(dtype, "cuda", kernel=kernel)
 
@@ -95,7 +96,7 @@ def test_no_sync_in_a_fused_layer_and_one_in_a_decoding_step(fused, kernel, dtyp
             for dispatch in ("sorted", "einsum")
         ),
         "--amp --checkpoint-activations",
-        "--fp16 --moe-kernel triton",
+        "--fp16 --moe-kernel torch",
     ],
 )
 def test_commands(data, tmp_path, on_the_cpu, flags):
@@ -116,3 +117,26 @@ def test_routers_match_the_cpu_and_both_searches_agree(router):
     actual = loss_and_gradients(built, sample)[:2]
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3, check_device=False)
     assert_same_hypotheses(*both_searches([built], Namespace(max_len_b=12), sample))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_the_default_kernel_passes_its_first_check(dtype):
+    layer = MoELayer(64, 128).to("cuda", dtype)
+    assert layer.experts.is_fused(torch.ones(9, 64, device="cuda", dtype=dtype))
+
+
+def test_it_learns_with_dropout_and_validates(data, tmp_path):
+    flags = "--fp16 --fp16-init-scale 4 --dropout 0.1 --attention-dropout 0.1 --max-epoch 2"
+    result = train(data, tmp_path, f"{flags} --distributed-world-size 1")
+    first, second = (float(log["valid_loss"]) for log in result.logs("valid"))
+    assert second < first
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two GPUs")
+def test_sharded_experts_save_the_weights_of_replicated_ones(data, tmp_path):
+    for ranks in (1, 2):
+        flags = f"{SHORT} --distributed-world-size 2 --moe-expert-parallel-size {ranks}"
+        words = shlex.split(training_flags(data, tmp_path / str(ranks), flags))
+        subprocess.run([sys.executable, "-m", "fairseq_cli.train", *words], check=True, timeout=300)
+    saved = (torch.load(tmp_path / f"{ranks}/checkpoint_last.pt")["model"] for ranks in (1, 2))
+    torch.testing.assert_close(*saved, atol=0.01, rtol=0)

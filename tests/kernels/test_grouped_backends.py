@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -10,9 +11,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from benchmarks import operations
 from fairseq_moe import MoEConfig, MoELayer
 from fairseq_moe.errors import SettingError
-from fairseq_moe.kernels import grouped_torch, hardware
+from fairseq_moe.kernels import grouped_backends, grouped_torch, hardware
 from fairseq_moe.search.candidates import best_candidates
 from tests.support.commands import ROOT
 from tests.support.grouped import check_backend, check_layer
@@ -40,6 +42,33 @@ def test_grouped_mm_with_empty_groups_and_unwritten_rows(hopper, dispatch):
 def test_what_grouped_mm_cannot_take_goes_to_the_loop(hopper):
     for hidden, dtype in ((12, torch.bfloat16), (16, torch.float16)):
         assert not MoELayer(8, hidden).to(dtype).experts.is_fused(torch.ones(3, 8, dtype=dtype))
+
+
+@pytest.mark.parametrize("fault", ["does not compile", "disagrees"])
+def test_a_faulty_kernel_is_named_once_and_plain_products_take_over(fault, monkeypatch, caplog):
+    def product(*arguments):
+        if fault == "does not compile":
+            raise RuntimeError(f"it\n{fault}")
+        return grouped_torch.product(*arguments).roll(1, 0)
+
+    layer, tokens = MoELayer(16, 24).bfloat16(), torch.randn(30, 16).bfloat16()
+    expected = layer(tokens)[0]
+    faulty = ModuleType("faulty")
+    faulty.product, faulty.gradients = product, grouped_torch.gradients
+    monkeypatch.setattr(grouped_backends, "grouped_operators", faulty)
+    monkeypatch.setattr(grouped_backends, "_has_triton", lambda: True)
+    monkeypatch.setattr(hardware, "runs_triton", lambda device: True)
+    assert all(torch.equal(layer(tokens)[0], expected) for _ in range(2))
+    (line,) = caplog.messages
+    assert fault in line and "\n" not in line
+
+
+@needs_triton
+def test_an_update_takes_no_more_operations_than_stock_dense_whatever_its_size():
+    few, many = (operations.count(operations.OURS.format(n), "meta") for n in (8, 128))
+    shallow = operations.count(f"{operations.OURS.format(8)} --encoder-layers 2", "meta")
+    assert few == many and few[0] <= operations.count(operations.STOCK, "cpu")[0]
+    assert shallow[0] < few[0] and shallow[1] == few[1]
 
 
 def test_triton_is_refused_without_a_gpu():
@@ -118,7 +147,8 @@ def test_the_model_trains_on_the_meta_device_with_no_sync_in_a_layer(hopper, fla
     with OneDevice() as mode:
         loss, _, log = built.criterion(built.model, sample)
         loss.backward()
-    assert mode.searches == 2  # For the padding of each side, however many layers it has.
+    # For the padding of each side, however many layers it has.
+    assert mode.searches == (0 if built.model.config.moe.skips_padding else 2)
     assert all(parameter.grad.is_meta for parameter in built.model.parameters())
     assert all(value.is_meta for value in log.values() if torch.is_tensor(value))
 

@@ -4,6 +4,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from fairseq import metrics
+from fairseq.optim import FP16Optimizer
 from fairseq.trainer import Trainer
 from torch.testing import assert_close
 
@@ -96,3 +97,26 @@ def test_the_loss_scale_of_amp_does_not_change_an_update():
         return built.model.state_dict()
 
     assert_close(after_update(128), after_update(4))
+
+
+@pytest.mark.parametrize("flat", [True, False])
+def test_master_weights_follow_fairseq_when_a_weight_idles(flat, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: None)  # It names the flat masters.
+
+    def weights_after_updates(flags):
+        cfg = config(f"{ADAM} --fp16 {flags}")
+        cfg.common.fp16_no_flatten_grads = not flat
+        torch.manual_seed(0)
+        weights = [torch.randn(shape).half().requires_grad_() for shape in ((3, 4), (5,), (2, 2))]
+        optimizer = FP16Optimizer.build_optimizer(cfg, weights)
+        for used in (weights, weights[1:], [], weights[:2]):
+            optimizer.zero_grad()
+            if used:
+                optimizer.backward(sum(weight.float().square().sum() for weight in used))
+            optimizer.clip_grad_norm(0.5)
+            optimizer.step()
+        return weights, list(optimizer.params)
+
+    with REGISTRY.undone():
+        expected = weights_after_updates("--use-old-adam")
+    assert_close(weights_after_updates(""), expected)

@@ -31,4 +31,4 @@ class BalancedRouter(SoftmaxRouter):
         """The loss balances the router's own choices, since those are what evaluation uses."""
         routing = super().forward(tokens, hints)
         first_choices = self.within_best_groups(routing.logits.detach().softmax(1)).argmax(1)
-        return replace(routing, share=share_of(first_choices, routing.expert_count))
+        return replace(routing, share=share_of(first_choices, routing.expert_count, len(tokens)))

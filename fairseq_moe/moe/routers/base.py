@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fairseq_moe.kernels.dtypes import no_autocast
+from fairseq_moe.kernels.normalise import normalised
 from fairseq_moe.moe.balance_state import BalanceState
 from fairseq_moe.moe.capacity import drop_choices
 from fairseq_moe.moe.config import ROUTERS, MoEConfig
@@ -53,12 +54,21 @@ class Router(nn.Module):
     """The `MoEConfig` fields that it cannot honour."""
     reads_whole_sentence: ClassVar[bool] = False
     """If so, it would read the future in a decoder."""
+    reads_one_token: ClassVar[bool] = False
+    """Whether each token gets K experts whatever the others are, so that padding can be among them.
+
+    It is not inherited: each subclass must say so itself.
+    """
     learns: ClassVar[bool] = True
     scores_sum_to_one: ClassVar[bool] = True
     prunable: ClassVar[bool] = False
     """Whether its only parameter with a row for each expert is `weight`."""
     evaluates_as: ClassVar[str | None] = None
     """A router from which it differs in training alone."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.reads_one_token = vars(cls).get("reads_one_token", False)
 
     def __init__(self, model_dim: int, config: MoEConfig) -> None:
         super().__init__()
@@ -110,15 +120,26 @@ class Router(nn.Module):
             threshold = F.pad(noisy, (0, 1), value=torch.inf).gather(1, choices).amin(1, True)
             chance = torch.special.ndtr((logits - threshold) / config.noise_deviation)
             scores = self.scores(logits)
-        probabilities = scores / scores.sum(-1, keepdim=True).clamp_min(1e-20)
+        is_softmax = type(self).scores is Router.scores
+        probabilities = scores if is_softmax else normalised(scores)
         return Routing(
-            logits, probabilities, choices, assignments, weights, self.balance.share, chance
+            logits,
+            probabilities,
+            choices,
+            assignments,
+            weights,
+            self.balance.share,
+            chance,
+            padding=hints.padding,
         )
 
     def decide(self, scores: Tensor, hints: Hints) -> tuple[Tensor, Tensor, Tensor]:
         """(T, E) -> the `choices`, `assignments` and `weights` of a `Routing`."""
         choices = self.choose(self.within_best_groups(self.preferences(scores.detach())), hints)
-        weights = F.pad(scores, (0, 1)).gather(1, choices)  # "No expert" scores 0.
+        every_score = scores if self.reads_one_token else F.pad(scores, (0, 1))  # "No expert" is 0.
+        weights = every_score.gather(1, choices)
+        if hints.padding is not None:
+            choices = choices.masked_fill(hints.padding[:, None], self.config.expert_count)
         return choices, *self._drop_and_normalise(choices, weights)
 
     def _clean_and_noisy_logits(self, tokens: Tensor, hints: Hints) -> tuple[Tensor, Tensor]:
@@ -134,23 +155,15 @@ class Router(nn.Module):
     def _drop_and_normalise(self, choices: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         config = self.config
 
-        def normalised(weights: Tensor) -> Tensor:
+        def rescaled(weights: Tensor) -> Tensor:
             # A lone weight stays: renormalised it would be 1, and teach the router nothing.
-            return (
-                weights / weights.sum(-1, keepdim=True).clamp_min(1e-12)
-                if config.top_k > 1
-                else weights
-            )
+            return normalised(weights) if config.top_k > 1 else weights
 
-        if not (
-            self.training and (config.capacity_factor or config.second_expert_policy == "random")
-        ):
-            return choices, normalised(weights)
-        confidence = weights[:, 0]
-        if config.normalize_gate_prob_before_dropping:
-            weights = normalised(weights)
+        may_drop = config.capacity_factor or config.second_expert_policy == "random"
+        if not (self.training and may_drop):
+            return choices, rescaled(weights)
+        confidence, early = weights[:, 0], config.normalize_gate_prob_before_dropping
+        weights = rescaled(weights) if early else weights
         assignments = drop_choices(choices, weights, confidence, config)
         weights = weights.masked_fill(assignments != choices, 0)
-        return assignments, weights if config.normalize_gate_prob_before_dropping else normalised(
-            weights
-        )
+        return assignments, weights if early else rescaled(weights)

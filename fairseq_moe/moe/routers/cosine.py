@@ -17,7 +17,7 @@ LARGEST_SCALE = 100
 class CosineRouter(Router):
     """Chi et al. (2022): angles in a low-rank space, with a learned temperature."""
 
-    prunable = True
+    prunable = reads_one_token = True
 
     def __init__(self, model_dim: int, config: MoEConfig) -> None:
         super().__init__(model_dim, config)

@@ -11,7 +11,7 @@ from fairseq_moe.moe.routers.base import Router, linear_weight, register_router
 class SoftmaxRouter(Router):
     """Shazeer et al. (2017), Lepikhin et al. (2020)."""
 
-    prunable = True
+    prunable = reads_one_token = True
 
     def __init__(self, model_dim: int, config: MoEConfig) -> None:
         super().__init__(model_dim, config)
@@ -25,6 +25,7 @@ class SoftmaxRouter(Router):
 class SigmoidRouter(SoftmaxRouter):
     """DeepSeek-V3: each expert is scored on its own."""
 
+    reads_one_token = True
     scores_sum_to_one = False
 
     def scores(self, logits: Tensor) -> Tensor:

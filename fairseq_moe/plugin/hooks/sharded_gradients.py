@@ -36,8 +36,10 @@ def _wrap_all_but_the_shards(wrap: Function, args: Any, model: Any, *rest: Any) 
         return wrap(args, model, *rest)
     if any(stack.layerdrop for stack in model.stacks().values()):
         args.find_unused_parameters = True
-    shards = [name for name, p in model.named_parameters() if is_shard(p)]
-    model._ddp_params_and_buffers_to_ignore = shards
+    if groups_of(model):
+        # torch's wrapper reduces during the backward pass, when the all-to-alls are in flight on
+        # another group. NCCL can deadlock on that.
+        args.ddp_backend = "legacy_ddp"
     wrapped = wrap(args, model, *rest)
     if isinstance(legacy := wrapped.module, LegacyDistributedDataParallel):
         # It sends its whole buffer, which it sizes for the shards too.

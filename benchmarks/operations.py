@@ -1,0 +1,113 @@
+"""Counts what an update sends to an accelerator, whose host pays for each operation.
+
+Ours runs on torch's meta device, where any read by the host raises. fairseq's own model reads from
+the device, so it is counted on the CPU.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.nn.functional as F
+from fairseq import options, tasks, utils
+from fairseq.data.language_pair_dataset import collate
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from fairseq.optim import FP16Optimizer
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fairseq_moe.plugin  # noqa: F401
+from benchmarks import harness
+
+STOCK = "--arch transformer --criterion label_smoothed_cross_entropy"
+OURS = "--arch moe_transformer --criterion moe_label_smoothed_cross_entropy --moe-expert-count {}"
+COMMON = """-s a -t b --share-all-embeddings --label-smoothing 0.1 --dropout 0.1 --optimizer adam
+    --encoder-embed-dim 64 --encoder-ffn-embed-dim 128 --encoder-attention-heads 2
+    --decoder-attention-heads 2 --fp16 --lr 0.001"""
+WORDS = 2000
+BOOKKEEPING = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "detach", "scalar_tensor")
+
+
+class Counter(TorchDispatchMode):
+    """Of the operations that compute something on one kind of device."""
+
+    def __init__(self, device: str) -> None:
+        super().__init__()
+        self.device, self.total = device, 0
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        elsewhere = isinstance(result, Tensor) and result.device.type != self.device
+        self.total += not (
+            function.is_view or elsewhere or function.__name__.startswith(BOOKKEEPING)
+        )
+        return result
+
+
+class _OneLaunchEachWay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs[1:])
+        return -inputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return -grad, *map(torch.empty_like, ctx.saved_tensors)
+
+
+@contextmanager
+def _kernels_of_a_gpu() -> Iterator[None]:
+    """Its attention and its dropout are fused."""
+
+    def attention(*inputs: Any, **_: Any) -> Tensor:
+        return _OneLaunchEachWay.apply(*inputs[:3])
+
+    def dropout(x: Tensor, p: float, training: bool = True, inplace: bool = False) -> Tensor:
+        return torch.native_dropout(x, p, True)[0] if training and p else x
+
+    with patch.multiple(F, scaled_dot_product_attention=attention, dropout=dropout):
+        yield
+
+
+def count(flags: str, device: str) -> tuple[int, int]:
+    """The operations of a padded batch's forward and backward pass, and of the rest of an update."""
+    with TemporaryDirectory() as folder:
+        for language in "ab":
+            words = "".join(f"w{index} 1\n" for index in range(WORDS))
+            Path(folder, f"dict.{language}.txt").write_text(words)
+        args = options.parse_args_and_arch(
+            options.get_training_parser(), [folder, *f"{flags} {COMMON}".split()]
+        )
+        cfg = convert_namespace_to_omegaconf(args)
+        task = tasks.setup_task(cfg.task)
+    model, criterion = task.build_model(cfg.model), task.build_criterion(cfg.criterion)
+    lines = [F.pad(torch.randint(4, WORDS, (10 + n % 15,)), (0, 1), value=2) for n in range(160)]
+    sample = collate([{"id": n, "source": lines[n], "target": lines[-n]} for n in range(160)], 1, 2)
+    if device == "meta":
+        model, sample = (
+            model.half().to(device),
+            utils.apply_to_sample(lambda t: t.to(device), sample),
+        )
+    with patch("torch.cuda.current_device", return_value=None):  # It names the flat masters.
+        optimizer = FP16Optimizer.build_optimizer(cfg, list(model.parameters()))
+    optimizer.scaler = None  # Its check for an overflow is fairseq's one read of the norm.
+    for _ in range(2):  # The first update fills caches.
+        with _kernels_of_a_gpu(), Counter(device) as passes:
+            optimizer.backward(criterion(model, sample)[0])
+        with Counter(device) as rest:
+            optimizer.clip_grad_norm(1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+    return passes.total, rest.total
+
+
+def run() -> None:
+    harness.print_header("Operations", "Forward and backward", "Rest of the update")
+    cases = {"stock dense": (STOCK, "cpu")}
+    cases |= {f"ours, {experts} experts": (OURS.format(experts), "meta") for experts in (8, 128)}
+    for name, case in cases.items():
+        harness.print_row(name, *map(str, count(*case)))
