@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import wraps
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -95,6 +96,8 @@ def intercept(owner: object, name: str) -> Callable[[Callable], None]:
 
     def install(wrapper: Callable) -> None:
         original = getattr(owner, name)
-        setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+        setattr(
+            owner, name, wraps(original)(lambda *args, **named: wrapper(original, *args, **named))
+        )
 
     return install

@@ -127,6 +127,8 @@ def _require_fit(wrapper: Function, signature: inspect.Signature, original: Func
 
     ours = list(inspect.signature(wrapper).parameters.values())[1:]
     named, given = positional(ours), positional(signature.parameters.values())
+    if not given[1:] and any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values()):
+        return  # Another library's wrapper hides the names.
     takes_the_rest = any(p.kind is p.VAR_POSITIONAL for p in ours)
     start = int(given[:1] in (["self"], ["cls"]))
     if named[start:] != given[start : len(named) if takes_the_rest else None]:

@@ -106,3 +106,9 @@ def test_the_list_and_the_manual_name_every_patch():
         for patch in REGISTRY.patches
         if any(patch is value for value in vars(module).values())
     }
+
+
+def test_another_librarys_wrapper_is_patched_too():
+    owner = module_of(greet=lambda *args, **kwargs: args[0])
+    Registry().apply(module_of(a=around(owner, "greet")(lambda call, name: call(f"a({name})"))))
+    assert owner.greet("x") == "a(x)"
