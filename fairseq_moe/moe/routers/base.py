@@ -136,9 +136,10 @@ class Router(nn.Module):
     def decide(self, scores: Tensor, hints: Hints) -> tuple[Tensor, Tensor, Tensor]:
         """(T, E) -> the `choices`, `assignments` and `weights` of a `Routing`."""
         choices = self.choose(self.within_best_groups(self.preferences(scores.detach())), hints)
-        every_score = scores if self.reads_one_token else F.pad(scores, (0, 1))  # "No expert" is 0.
-        weights = every_score.gather(1, choices)
-        if hints.padding is not None:
+        if hints.padding is None:
+            weights = F.pad(scores, (0, 1)).gather(1, choices)  # "No expert" scores 0.
+        else:  # The router `reads_one_token`, so each choice is an expert.
+            weights = scores.gather(1, choices)
             choices = choices.masked_fill(hints.padding[:, None], self.config.expert_count)
         return choices, *self._drop_and_normalise(choices, weights)
 
