@@ -20,8 +20,8 @@ from fairseq.optim import FP16Optimizer
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import fairseq_moe.plugin  # noqa: F401
 from benchmarks import harness
+from fairseq_moe.plugin.model import is_ours
 
 STOCK = "--arch transformer --criterion label_smoothed_cross_entropy"
 OURS = "--arch moe_transformer --criterion moe_label_smoothed_cross_entropy --moe-expert-count {}"
@@ -92,6 +92,7 @@ def count(flags: str, device: str) -> tuple[int, int]:
             model.half().to(device),
             utils.apply_to_sample(lambda t: t.to(device), sample),
         )
+    cfg.common.fp16_no_flatten_grads = is_ours(model)  # As the trainer has it.
     with patch("torch.cuda.current_device", return_value=None):  # It names the flat masters.
         optimizer = FP16Optimizer.build_optimizer(cfg, list(model.parameters()))
     optimizer.scaler = None  # Its check for an overflow is fairseq's one read of the norm.

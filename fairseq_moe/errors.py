@@ -1,6 +1,7 @@
 """The errors that a user can put right."""
 
 from collections.abc import Collection
+from pathlib import Path
 
 
 class SettingError(ValueError):
@@ -24,3 +25,8 @@ def require_at_least(name: str, value: float, minimum: int) -> None:
 
 class InputError(ValueError):
     """Its message is one sentence that names the file and what is wrong with it."""
+
+
+def require_file(path: Path, given_as: str = "") -> None:
+    if not path.is_file():
+        raise InputError(f"{given_as} {path} is not a file; check the path.".removeprefix(" "))

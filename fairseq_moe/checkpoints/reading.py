@@ -15,7 +15,7 @@ import torch
 
 from fairseq_moe.checkpoints import allow_list  # noqa: F401
 from fairseq_moe.checkpoints.migrations import State, migrate
-from fairseq_moe.errors import InputError
+from fairseq_moe.errors import InputError, require_file
 
 __all__ = ["State", "read_state", "read_tensors"]
 
@@ -24,8 +24,7 @@ OTHER_SETTING = re.compile(r"\$\{[\w.]+\}")
 
 def read_tensors(path: Path, mapped: bool = True) -> Any:
     """With `weights_only`. Mapped tensors stay on disk until they are used."""
-    if not path.is_file():
-        raise InputError(f"{path} is not a file; check the path.")
+    require_file(path)
     try:
         return torch.load(path, "cpu", weights_only=True, mmap=mapped and is_zipfile(path))
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, IndexError, KeyError) as error:

@@ -65,9 +65,8 @@ class Hub(GeneratorHubInterface):
         self.languages = loaded_card(task).languages  # type: ignore[union-attr]
         # The training run's batches may have been shorter than a sentence of this one.
         batches = cfg.dataset
-        self.source_limit = np.ravel(self.max_positions).tolist()[
-            0
-        ]  # A language model has only one.
+        limits = np.ravel(self.max_positions).tolist()  # A language model has only one.
+        self.source_limit = limits[0]
         batches.max_tokens = max(batches.max_tokens or MAX_TOKENS, self.source_limit)
 
     def sample(self, sentences: Any, beam: int = 1, verbose: bool = False, **options: Any) -> Any:

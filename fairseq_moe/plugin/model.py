@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fairseq_moe.checkpoints.fitting import fit_to, keep_layers
 from fairseq_moe.checkpoints.migrations import describe_ours
-from fairseq_moe.errors import InputError, SettingError
+from fairseq_moe.errors import SettingError, require_file
 from fairseq_moe.parallel.mesh import ExpertGroups, expert_groups
 from fairseq_moe.plugin.cards import (
     flags_of,
@@ -62,8 +62,7 @@ class MoEModel(Transformer, BaseFairseqModel):
                 dictionary=words[side], max_length=self.config.stacks[side].max_length
             )
             if path := flags.get(f"{side}_embed_path"):
-                if not Path(path).is_file():
-                    raise InputError(f"--{side}-embed-path {path} is not a file; check the path.")
+                require_file(Path(path), f"--{side}-embed-path")
                 utils.load_embedding(utils.parse_embedding(path), words[side], stack.embed_tokens)
 
     @classmethod

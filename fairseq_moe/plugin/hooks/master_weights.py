@@ -11,18 +11,13 @@ from fairseq_moe.plugin.hooks.adam import FairseqAdam
 
 
 def _is_ours(optimizer: Any) -> bool:
-    on_several_devices = optimizer.has_flat_params and len(optimizer.fp32_params) > 1
-    return isinstance(optimizer.fp32_optimizer, FairseqAdam) and not on_several_devices
+    return isinstance(optimizer.fp32_optimizer, FairseqAdam) and not optimizer.has_flat_params
 
 
-def _beside_weights(optimizer: Any, part: str) -> list[tuple[Tensor, Tensor]]:
-    """Each trained weight, with the "data" or the "grad" of its master."""
-    weights = optimizer.fp16_params
-    masters = [getattr(master, part) for master in optimizer.params]
-    if optimizer.has_flat_params:
-        pieces = masters[0].split([weight.numel() for weight in weights])
-        masters = list(map(Tensor.view_as, pieces, weights))
-    return [pair for pair in zip(weights, masters, strict=True) if pair[0].requires_grad]
+def _beside_masters(optimizer: Any) -> list[tuple[Tensor, Any]]:
+    """Each trained weight, with its master."""
+    pairs = zip(optimizer.fp16_params, optimizer.fp32_params, strict=True)
+    return [(weight, master) for weight, master in pairs if weight.requires_grad]
 
 
 @torch.no_grad()
@@ -36,10 +31,10 @@ def _widen_the_gradients(sync: Function, optimizer: Any) -> None:
     if not (_is_ours(optimizer) and optimizer._needs_sync):
         sync(optimizer)
         return
-    pairs = _beside_weights(optimizer, "grad")
-    if idle := [master for weight, master in pairs if weight.grad is None]:
+    pairs = _beside_masters(optimizer)
+    if idle := [master.grad for weight, master in pairs if weight.grad is None]:
         torch._foreach_zero_(idle)
-    if used := [(master, weight.grad) for weight, master in pairs if weight.grad is not None]:
+    if used := [(master.grad, weight.grad) for weight, master in pairs if weight.grad is not None]:
         _copy(used)
     optimizer._needs_sync = False
 
@@ -49,7 +44,7 @@ def _round_the_weights(sync: Function, optimizer: Any) -> None:
     if not _is_ours(optimizer):
         sync(optimizer)
         return
-    _copy(_beside_weights(optimizer, "data"))
+    _copy(_beside_masters(optimizer))
 
 
 @around(FP16Optimizer, "zero_grad")
