@@ -3,12 +3,24 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from benchmarks import decoding, interfaces, layer, methods, operations, parallel, tools, training
+from benchmarks import (
+    decoding,
+    interfaces,
+    layer,
+    methods,
+    operations,
+    parallel,
+    tools,
+    training,
+    training_costs,
+)
 from benchmarks.plot import plot_speeds
 
 PARTS = (
     "operations",
     "training",
+    "shares",
+    "compiled",
     "precision",
     "scaling",
     "layer",
@@ -40,6 +52,10 @@ def main() -> None:
                 if training.CASES[name].precision == "fp32"
             }
             plot_speeds(fp32, "stock dense", args.plot)
+    if "shares" in args.only:
+        training_costs.run_shares(args.cases)
+    if "compiled" in args.only:
+        training_costs.run_compiled(args.cases)
     if "precision" in args.only:
         training.run_precisions()
     if "scaling" in args.only:

@@ -80,6 +80,7 @@ def _layer_rows(size: str, counts: list[int], device: str, kernels: list[str]) -
 def _rows(size: str, counts: list[int], device: str, kernels: list[str]) -> Iterator[Row]:
     yield from harness.in_new_process(_layer_rows, size, counts, device, kernels)
     ours = {kernel: f"{training.OURS} --moe-kernel {kernel}" for kernel in kernels}
+    ours["auto, compiled"] = f"{training.OURS} --moe-compile"
     for experts in counts:
         case = (
             training.Case(size, experts, 25, 32000, 8192, "fp16", 12)
@@ -89,7 +90,7 @@ def _rows(size: str, counts: list[int], device: str, kernels: list[str]) -> Iter
         others = {name: training.SYSTEMS[name] for name in (*PEERS, DENSE)}
         results = training.measure(case, ours | others)
         speeds = {name: result.words_per_second for name, result in results.items() if result}
-        name, own = f"update, {experts} experts, fp16, words/s", {k: speeds.pop(k) for k in kernels}
+        name, own = f"update, {experts} experts, fp16, words/s", {k: speeds.pop(k) for k in ours}
         yield name, own, {DENSE: speeds.pop(DENSE)}, 0.8
         yield name, own, speeds, 2
 

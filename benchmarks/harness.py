@@ -18,8 +18,9 @@ from fairseq.data.indexed_dataset import make_builder
 
 from fairseq_moe.cli.paths import USER_DIR
 
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["fairseq_cli.train", "torch._dynamo"])
+# Importing fairseq can start CUDA, after which a fork cannot use it.
+PROCESSES = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+multiprocessing.set_forkserver_preload(["fairseq_cli.train", "torch._dynamo"])
 
 SIZES = {
     "tiny": (4, 128, 256, 4),

@@ -16,11 +16,12 @@ import torch.nn.functional as F
 from fairseq import options, tasks, utils
 from fairseq.data.language_pair_dataset import collate
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
-from fairseq.optim import FP16Optimizer
+from fairseq.optim import FP16Optimizer, MemoryEfficientFP16Optimizer
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import harness
+from fairseq_moe.kernels import hardware
 from fairseq_moe.plugin.model import is_ours
 
 STOCK = "--arch transformer --criterion label_smoothed_cross_entropy"
@@ -73,7 +74,7 @@ def _kernels_of_a_gpu() -> Iterator[None]:
         yield
 
 
-def count(flags: str, device: str) -> tuple[int, int]:
+def count(flags: str, device: str, dtype: torch.dtype = torch.float16) -> tuple[int, int]:
     """The operations of a padded batch's forward and backward pass, and of the rest of an update."""
     with TemporaryDirectory() as folder:
         for language in "ab":
@@ -89,12 +90,13 @@ def count(flags: str, device: str) -> tuple[int, int]:
     sample = collate([{"id": n, "source": lines[n], "target": lines[-n]} for n in range(160)], 1, 2)
     if device == "meta":
         model, sample = (
-            model.half().to(device),
+            model.to(device, dtype),
             utils.apply_to_sample(lambda t: t.to(device), sample),
         )
     cfg.common.fp16_no_flatten_grads = is_ours(model)  # As the trainer has it.
     with patch("torch.cuda.current_device", return_value=None):  # It names the flat masters.
-        optimizer = FP16Optimizer.build_optimizer(cfg, list(model.parameters()))
+        kind = MemoryEfficientFP16Optimizer if args.memory_efficient_fp16 else FP16Optimizer
+        optimizer = kind.build_optimizer(cfg, list(model.parameters()))
     optimizer.scaler = None  # Its check for an overflow is fairseq's one read of the norm.
     for _ in range(2):  # The first update fills caches.
         with _kernels_of_a_gpu(), Counter(device) as passes:
@@ -110,5 +112,9 @@ def run() -> None:
     harness.print_header("Operations", "Forward and backward", "Rest of the update")
     cases = {"stock dense": (STOCK, "cpu")}
     cases |= {f"ours, {experts} experts": (OURS.format(experts), "meta") for experts in (8, 128)}
+    cases["ours, memory-efficient"] = f"{OURS.format(8)} --memory-efficient-fp16", "meta"
     for name, case in cases.items():
         harness.print_row(name, *map(str, count(*case)))
+    with patch.object(hardware, "fuses_grouped_mm", return_value=True):
+        counts = count(OURS.format(8), "meta", torch.bfloat16)
+    harness.print_row("ours, bf16 on `grouped_mm`", *map(str, counts))

@@ -33,12 +33,12 @@ class Case(NamedTuple):
 
 CASES = {
     "tiny": Case(),
-    "tiny-64": Case(experts=64, updates=3),
-    "long": Case(length=200, updates=3),
-    "32k": Case(vocabulary=32000, tokens=8192, updates=2),
-    "odd": Case("odd", 12, 37, 5003, 2900, updates=3),
-    "iwslt-64": Case("iwslt", 64, tokens=1024, updates=2),
-    "base": Case("base", vocabulary=32000, tokens=1024, updates=2),
+    "tiny-64": Case(experts=64, updates=5),
+    "long": Case(length=200),
+    "32k": Case(vocabulary=32000, tokens=8192, updates=3),
+    "odd": Case("odd", 12, 37, 5003, 2900),
+    "iwslt-64": Case("iwslt", 64, tokens=1024, updates=3),
+    "base": Case("base", vocabulary=32000, tokens=1024, updates=5),
     "bf16": Case(precision="bf16", updates=3),
     "fp16": Case(tokens=1024, precision="fp16", updates=2),
 }
@@ -58,6 +58,7 @@ SYSTEMS = {
 class Measurement(NamedTuple):
     words_per_second: float
     peak_megabytes: float
+    first_update_seconds: float
 
 
 def write_corpus(folder: Path, case: Case) -> None:
@@ -66,10 +67,11 @@ def write_corpus(folder: Path, case: Case) -> None:
 
 def train_in_this_process(data: str, case: Case, flags: str) -> Measurement:
     import_module("benchmarks.peers")
-    marks = []
+    starts, marks = [], []
 
     @harness.intercept(Trainer, "train_step")
     def _mark(step: Any, trainer: Any, samples: list[dict], *others: Any) -> Any:
+        starts.append(time.perf_counter())
         log = step(trainer, samples, *others)
         if trainer.cuda:
             torch.cuda.synchronize()
@@ -87,7 +89,8 @@ def train_in_this_process(data: str, case: Case, flags: str) -> Measurement:
     )
     # From one update's end to the next, so that loading and logging count, and warm-up does not.
     speeds = [words / (end - start) for (start, _), (end, words) in pairwise(marks)]
-    return Measurement(median(speeds), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return Measurement(median(speeds), peak, marks[0][0] - starts[0])
 
 
 def measure(case: Case, systems: dict[str, str]) -> dict[str, Measurement | None]:

@@ -11,8 +11,7 @@ from fairseq_moe.kernels.dtypes import no_autocast, widened
 
 # Not cuDNN, which makes a plan for each new shape, and nearly every batch has one.
 GPU_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-# On fewer keys than this, a CPU's softmax spends its time outside the vectorised loop.
-FEW_KEYS = 32
+FEW_KEYS = 32 if hardware.AVX512 else 96
 
 
 def attend(
@@ -27,9 +26,11 @@ def attend(
             return F.scaled_dot_product_attention(query, key, value, visible, dropout_rate)
     dtype = query.dtype
     if dropout_rate or (query.requires_grad and _products_train_faster(key)):
-        weights = dropout(attention_weights(widened(query), widened(key), visible), dropout_rate)
+        # The product would copy the keys anyway, and more slowly once they are transposed.
+        query, key, value = widened(query), widened(key.contiguous()), widened(value)
+        weights = dropout(attention_weights(query, key, visible), dropout_rate)
         with no_autocast(query.device):
-            return (weights @ widened(value)).to(dtype)
+            return (weights @ value).to(dtype)
     if dtype is torch.float32 and not torch.is_autocast_enabled("cpu"):
         return F.scaled_dot_product_attention(query, key, value, visible)
     with no_autocast(query.device):  # The fused kernel is faster in fp32, even with bf16 hardware.
@@ -39,7 +40,12 @@ def attend(
 
 def _products_train_faster(key: Tensor) -> bool:
     """On a CPU, the backward pass of torch's fused kernel suits only long fp32 inputs."""
-    return key.size(2) < FEW_KEYS or (key.dtype == torch.bfloat16 and hardware.NATIVE_BF16)
+    return _are_few(key) or (key.dtype == torch.bfloat16 and hardware.NATIVE_BF16)
+
+
+def _are_few(key: Tensor) -> bool:
+    """A compiled layer must serve every length."""
+    return not torch.compiler.is_compiling() and key.size(2) < FEW_KEYS
 
 
 def attention_weights(query: Tensor, key: Tensor, visible: Tensor | None) -> Tensor:
@@ -49,6 +55,6 @@ def attention_weights(query: Tensor, key: Tensor, visible: Tensor | None) -> Ten
         penalty = penalty.where(visible, torch.finfo(query.dtype).min)
     with no_autocast(query.device):
         scores = torch.add(penalty, query @ key.mT, alpha=query.size(-1) ** -0.5)
-        if key.size(2) < FEW_KEYS:
+        if hardware.AVX512 and _are_few(key):  # Its softmax is slow on rows of under two vectors.
             return scores.movedim(-1, 0).softmax(0).movedim(0, -1).contiguous()
         return scores.softmax(-1)

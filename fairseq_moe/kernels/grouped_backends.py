@@ -1,22 +1,21 @@
-"""Grouped linear maps whose group sizes stay on the device, so that the host never waits."""
+"""The kernels for grouped products, and the choice among them. Only the loop waits for a GPU."""
 
 import logging
 import os
 from functools import cache
 from importlib.util import find_spec
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fairseq_moe.errors import SettingError
-from fairseq_moe.kernels import grouped_operators, grouped_torch, hardware
-from fairseq_moe.kernels.dtypes import no_autocast, operands
-from fairseq_moe.kernels.permute import Permutation
+from fairseq_moe.kernels import grouped_torch, hardware
+from fairseq_moe.kernels.dtypes import no_autocast
+from fairseq_moe.kernels.grouped_operators import Operators
 from fairseq_moe.kernels.transfer import on_device
 
 logger = logging.getLogger(__name__)
@@ -36,23 +35,43 @@ class Backend(Protocol):
         """Of the weights (E, out, in) and the biases (E, out)."""
 
 
-def choose_backend(kernel: str, rows: Tensor, weight: Tensor) -> Backend | None:
-    """None means the plain loop. `rows` have the dtype of the product already."""
+BACKENDS: dict[str, Backend] = {
+    "grouped_mm": grouped_torch,
+    "triton": Operators("grouped_triton"),
+    "loop": Operators("grouped_loop"),
+}
+
+
+def choose_backend(kernel: str, rows: Tensor, weight: Tensor) -> str:
+    """A key of `BACKENDS`. `rows` have the dtype of the product already."""
+    experts, outputs, inputs = weight.shape
+    # The compiler cannot read an offset, and a compiled layer's weights are whole tensors.
+    offset = 0 if torch.compiler.is_compiling() else weight.storage_offset()
+    aligned = outputs % 8 == inputs % 8 == offset % 8 == 0
+    backend = backend_for(kernel, rows.device, rows.dtype, experts, aligned)
+    return backend if rows.size(0) > 0 else "loop"
+
+
+def backend_for(
+    kernel: str, device: torch.device, dtype: torch.dtype, experts: int, aligned: bool
+) -> str:
     if kernel == "triton":
-        if not _has_triton() or (rows.is_cpu and os.environ.get("TRITON_INTERPRET") != "1"):
+        interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+        if not _has_triton() or (device.type == "cpu" and not interpreted):
             raise SettingError("--moe-kernel triton needs a GPU and the triton package; use auto.")
-        return grouped_operators if len(rows) else None
-    # One network is one plain product.
-    if not len(rows) or len(weight) == 1 or rows.dtype is torch.float64:
-        return None
-    device = rows.device
-    if rows.dtype is torch.bfloat16 and hardware.fuses_grouped_mm(device):
-        aligned = weight.size(1) % 8 == weight.size(2) % 8 == weight.storage_offset() % 8 == 0
-        if aligned and len(weight) < 1024 and _works(grouped_torch, device, rows.dtype):
-            return grouped_torch
-    if kernel == "auto" and hardware.runs_triton(device) and _has_triton():
-        return grouped_operators if _works(grouped_operators, device, rows.dtype) else None
-    return None
+        return "triton"
+    if experts == 1 or dtype is torch.float64:  # One network is one plain product.
+        return "loop"
+    suitable = {
+        "grouped_mm": dtype is torch.bfloat16
+        and aligned
+        and experts < 1024
+        and hardware.fuses_grouped_mm(device),
+        "triton": kernel == "auto" and hardware.runs_triton(device) and _has_triton(),
+    }
+    return next(
+        (name for name in suitable if suitable[name] and _works(name, device, dtype)), "loop"
+    )
 
 
 @cache
@@ -61,19 +80,20 @@ def _has_triton() -> bool:
 
 
 @cache
-def _works(backend: Any, device: torch.device, dtype: torch.dtype) -> bool:
+def _works(name: str, device: torch.device, dtype: torch.dtype) -> bool:
     """Whether it compiles there, and agrees with plain products, on its smallest and largest tiles."""
     if device.type == "meta":
         return True
     try:
         with torch.no_grad(), no_autocast(device):
-            if all(_agrees(backend, sizes, device, dtype) for sizes in ([7, 0, 1], [300, 0, 129])):
+            trials = [7, 0, 1], [300, 0, 129]
+            if all(_agrees(BACKENDS[name], sizes, device, dtype) for sizes in trials):
                 return True
         cause = "it disagrees with plain products"
     except Exception as error:  # A compiler or a driver can raise anything.
         cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
     logger.warning(
-        "the experts use plain products, as %s fails on %s (%s)", backend.__name__, device, cause
+        "the experts do without the %s kernel, which fails on %s (%s)", name, device, cause
     )
     return False
 
@@ -107,42 +127,3 @@ def _agrees(backend: Backend, sizes: list[int], device: torch.device, dtype: tor
 
 def group_ends(sizes: list[int], rows: int, device: torch.device) -> Tensor:
     return on_device(np.array([*accumulate(sizes), rows], np.int32), device)
-
-
-def fused_linear(
-    backend: Backend,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    ends: Tensor,
-    permutation: Permutation | None = None,
-) -> Tensor:
-    """Like `grouped_linear`, of `x` or of `permutation.spread(x)`."""
-    with operands(x.contiguous(), weight, bias) as cast:
-        return _FusedLinear.apply(*cast, ends, backend, permutation)
-
-
-class _FusedLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        ends: Tensor,
-        backend: Backend,
-        permutation: Permutation | None,
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight, ends)
-        ctx.backend, ctx.permutation = backend, permutation
-        ctx.index = None if permutation is None else permutation.token_of_row
-        return backend.product(x, ctx.index, weight.mT, bias, ends)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, ends = ctx.saved_tensors
-        grad = grad.contiguous()
-        grad_rows = ctx.backend.product(grad, None, weight, None, ends)
-        grad_x = grad_rows if ctx.permutation is None else ctx.permutation.sum_by_token(grad_rows)
-        return grad_x, *ctx.backend.gradients(grad, x, ctx.index, ends), None, None, None

@@ -7,12 +7,12 @@ import torch
 _CAPABILITY = torch.backends.cpu.get_cpu_capability()
 
 ONEDNN = torch.backends.mkldnn.is_available() and _CAPABILITY in ("AVX2", "AVX512")
-_AVX512 = ONEDNN and _CAPABILITY == "AVX512"
+AVX512 = ONEDNN and _CAPABILITY == "AVX512"
 _FEATURES: dict = getattr(torch.cpu, "get_capabilities", dict)()
 
 # MKL, torch's default, leaves AVX-512 unused on AMD's processors. Only they have SSE4a.
-ONEDNN_BEATS_BLAS = _AVX512 and _FEATURES.get("sse4a", False)
-NATIVE_BF16 = _AVX512 and _FEATURES.get("avx512_bf16", False)
+ONEDNN_BEATS_BLAS = AVX512 and _FEATURES.get("sse4a", False)
+NATIVE_BF16 = AVX512 and _FEATURES.get("avx512_bf16", False)
 
 
 @cache

@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fairseq_moe.kernels import hardware
+from fairseq_moe.kernels.dtypes import widened
+from fairseq_moe.kernels.operators import operator
 
 # Multiply-adds. Below the first, oneDNN's call overhead outweighs its speed. Above the second,
 # building a kernel for a new shape costs less than rounding the shape up.
@@ -33,6 +35,25 @@ def product(
     return result if out is None or result is out else out.copy_(result)
 
 
+def rounded_product(
+    left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
+    """`product` of the `widened` operands, in the dtype of `right`."""
+    if torch.compiler.is_compiling():  # The choice of a kernel must not fix the shapes.
+        return _rounded_product(left, right, bias)
+    wide = widened(left), widened(right), None if bias is None else widened(bias)
+    if wide[1] is right:
+        return product(*wide, out)
+    return product(*wide).to(right.dtype) if out is None else out.copy_(product(*wide))
+
+
+_rounded_product = operator(
+    "rounded_product(Tensor left, Tensor right, Tensor? bias) -> Tensor",
+    rounded_product,
+    lambda left, right, _: right.new_empty(left.size(0), right.size(1)),
+)
+
+
 def new_product_sum(like: Tensor) -> Tensor:
     """fp32 zeros for `add_product`, in the layout that its kernel writes fastest."""
     if like.is_cpu and like.dtype == torch.float32 and hardware.ONEDNN_BEATS_BLAS:
@@ -54,15 +75,9 @@ def is_plain(x: Tensor, weight: Tensor) -> bool:
     """Whether torch's own kernels are the best for all three products of a linear map."""
     if not (x.dtype is weight.dtype is torch.float32) or torch.is_autocast_enabled("cpu"):
         return not x.is_cpu
-    outputs, inputs = weight.shape[-2:]
-    if x.numel() * outputs < SMALL or not x.is_cpu:
+    if not (x.is_cpu and hardware.ONEDNN_BEATS_BLAS):
         return True
-    return not (hardware.ONEDNN_BEATS_BLAS or _is_narrow(outputs, inputs))
-
-
-def _is_narrow(*sides: int) -> bool:
-    """Like a vocabulary's matrix, on which oneDNN is the faster on any x86."""
-    return max(sides) >= 16 * min(sides)
+    return not torch.compiler.is_compiling() and x.numel() * weight.size(-2) < SMALL
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
@@ -72,9 +87,8 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     if left.dtype != torch.float32:  # torch gives bf16 to oneDNN at any size.
         return left.dtype == torch.bfloat16 and work > SMALL // 16
     # oneDNN copies a transposed left operand, which only a wide result repays.
-    if work < SMALL or not (left.is_contiguous() or right.size(1) >= 512):
-        return False
-    return hardware.ONEDNN_BEATS_BLAS or (left.is_contiguous() and _is_narrow(*right.shape))
+    repaid = left.is_contiguous() or right.size(1) >= 512
+    return hardware.ONEDNN_BEATS_BLAS and work >= SMALL and repaid
 
 
 def rounded_size(rows: int) -> int:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from fairseq_moe.kernels import hardware
 from fairseq_moe.kernels.dtypes import operands, widened
 from fairseq_moe.kernels.product import add_product, new_product_sum, product
 
@@ -43,8 +44,10 @@ def vocabulary_loss(
 
 
 def chunk_rows(weight: Tensor) -> int:
-    """A CPU wants a chunk that fits its cache; a GPU wants few launches."""
-    return 256 if weight.is_cpu else max(256, 2**27 // len(weight) // 256 * 256)
+    """A GPU wants few launches, oneDNN a chunk in the cache, and BLAS to pack the weights seldom."""
+    if not weight.is_cpu:
+        return max(256, 2**27 // len(weight) // 256 * 256)
+    return 256 if hardware.ONEDNN_BEATS_BLAS else 512
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -74,12 +77,12 @@ class _ChunkedLoss(torch.autograd.Function):
         rows = chunk_rows(weight)
         # New buffers for each chunk would wander through the heap, and out of the cache.
         half = features.dtype != torch.float32
-        if half:
-            half_buffer = features.new_empty(min(rows, len(features)), len(weight))
-            buffer = torch.empty_like(half_buffer, dtype=torch.float32)
+        products = features.new_empty(min(rows, len(features)), len(weight))
+        buffer = torch.empty_like(products, dtype=torch.float32) if half else products
         for start in range(0, len(features), rows):
             x, words = features[start : start + rows], target[start : start + rows, None]
-            rounded = product(x, weight.T, out=half_buffer[: len(x)] if half else None)
+            reused = half or not (x.is_cpu and hardware.ONEDNN_BEATS_BLAS)  # oneDNN takes no `out`.
+            rounded = product(x, weight.T, out=products[: len(x)] if reused else None)
             logits = buffer[: len(x)].copy_(rounded) if half else rounded
             normaliser, nll, right = by_row[:, start : start + rows]
             if count_correct:

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -19,7 +20,10 @@ def sorted_dispatch(tokens: Tensor, routing: Routing, experts: Experts) -> Tenso
     """Sort the choices by expert, so that each expert reads one run of rows."""
     assignments, count = routing.assignments, routing.expert_count
     # Under expert choice most of the (T, E) assignments are empty, and must not get a row each.
-    if (assignments.size(1) < count or routing.padding is not None) and experts.is_fused(tokens):
+    sparse = assignments.size(1) < count or routing.padding is not None
+    if experts.is_local and (
+        torch.compiler.is_compiling() or (sparse and experts.is_fused(tokens))
+    ):
         permutation = Permutation.sorting(assignments)
         outputs = experts.fused(tokens, permutation.ends(count), permutation)
     else:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from fairseq_moe.kernels.decoding_weights import DecodingWeights
-from fairseq_moe.kernels.grouped_backends import choose_backend, fused_linear, group_ends
-from fairseq_moe.kernels.linear import grouped_linear
+from fairseq_moe.kernels.grouped_backends import choose_backend, group_ends
+from fairseq_moe.kernels.grouped_linear import fused_linear, grouped_linear
 from fairseq_moe.kernels.permute import Permutation
 
 Activation = Callable[[Tensor], Tensor]
@@ -57,6 +57,7 @@ class GroupedLinear(nn.Module):
 
 class Experts(nn.Module):
     kernel = "auto"
+    is_local = True
 
     def __init__(
         self,
@@ -73,19 +74,18 @@ class Experts(nn.Module):
         self.fc2 = GroupedLinear(count, hidden_dim, model_dim, local)
 
     def is_fused(self, tokens: Tensor) -> bool:
-        """Whether `fused` takes these tokens, so that the groups' sizes stay on the device."""
-        return choose_backend(self.kernel, tokens, self.fc1.weight) is not None
+        """Whether `fused` is best for these tokens, as the groups' sizes stay on the device."""
+        return choose_backend(self.kernel, tokens, self.fc1.weight) != "loop"
 
     def forward(self, rows: Tensor, sizes: list[int]) -> Tensor:
         """(N, D) -> (N, D). Expert e takes the next `sizes[e]` rows; any left over give zeros."""
-        if choose_backend(self.kernel, rows, self.fc1.weight) is None:
+        if len(sizes) == 1 or choose_backend(self.kernel, rows, self.fc1.weight) == "loop":
             return self.fc2(self.activation(self.fc1(rows, sizes)), sizes)
         return self.fused(rows, group_ends(sizes, len(rows), rows.device))
 
     def fused(self, x: Tensor, ends: Tensor, permutation: Permutation | None = None) -> Tensor:
-        """Where `is_fused`: `forward` of `x`, or of `permutation.spread(x)`, up to the `ends`."""
+        """`forward` of `x`, or of `permutation.spread(x)`, up to the `ends`."""
         fc1, fc2 = self.fc1, self.fc2
         backend = choose_backend(self.kernel, x, fc1.weight)
-        assert backend
         hidden = self.activation(fused_linear(backend, x, fc1.weight, fc1.bias, ends, permutation))
         return fused_linear(backend, hidden, fc2.weight, fc2.bias, ends)

@@ -15,6 +15,8 @@ from fairseq_moe.parallel.shards import mark_as_shard
 class ShardedExperts(Experts):
     """Called like `Experts`, with sizes for all E, by every rank of the group at once."""
 
+    is_local = False  # The exchange needs the sizes on the host.
+
     def __init__(
         self,
         count: int,
@@ -27,9 +29,6 @@ class ShardedExperts(Experts):
         self.groups = groups
         for parameter in self.parameters():
             mark_as_shard(parameter)
-
-    def is_fused(self, tokens: Tensor) -> bool:
-        return False  # The exchange needs the sizes on the host.
 
     def forward(self, rows: Tensor, sizes: list[int]) -> Tensor:
         group = self.groups.shards

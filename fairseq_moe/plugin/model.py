@@ -131,7 +131,7 @@ class MoEModel(Transformer, BaseFairseqModel):
 
     def flags_to_save(self) -> Flags:
         """How a checkpoint's flags differ from this run's: it must open on any hardware, as it is."""
-        flags: Flags = {"moe_expert_parallel_size": 1, "moe_kernel": "auto"}
+        flags: Flags = {"moe_expert_parallel_size": 1, "moe_kernel": "auto", "moe_compile": False}
         for side in self.pruned_layers():
             stack = self.config.stacks[side]
             flags |= {f"{side}_layers": stack.layer_count, f"{side}_layers_to_keep": None}
@@ -166,6 +166,8 @@ class MoEModel(Transformer, BaseFairseqModel):
     def prepare_for_inference_(self, cfg: Any) -> None:
         """fairseq forbids training after this call, so the weights are fixed."""
         super().prepare_for_inference_(cfg)
+        if self.config.compile:
+            raise SettingError("--moe-compile is for training; to translate, drop it.")
         precision = self.flags["moe_precision"]
         # The hub passes the training run's settings, whose --bf16 is no request about decoding.
         if not describe_ours(cfg.get("model")):

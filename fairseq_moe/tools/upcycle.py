@@ -28,6 +28,7 @@ INAPPLICABLE = {
     "moe_expert_parallel_size": 1,
     "moe_precision": None,
     "moe_kernel": "auto",
+    "moe_compile": False,
 }
 
 

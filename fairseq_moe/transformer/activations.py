@@ -17,7 +17,7 @@ def _relu_squared(x: Tensor) -> Tensor:
 
 
 PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu,
+    "relu": torch.relu_,  # In place: nothing else reads the first linear map's output.
     "relu_squared": _relu_squared,
     "gelu": F.gelu,
     **dict.fromkeys(("gelu_accurate", "gelu_fast"), partial(F.gelu, approximate="tanh")),

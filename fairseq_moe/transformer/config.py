@@ -49,6 +49,7 @@ class TransformerConfig:
     activation_dropout: float = 0.0
     checkpoint_activations: bool = False
     offload_activations: bool = False
+    compile: bool = False
 
     @property
     def stacks(self) -> dict[str, StackConfig]:

@@ -62,6 +62,7 @@ def _options(config: TransformerConfig, stack: StackConfig) -> dict[str, Any]:
         "ranks_in_step": config.moe.expert_parallel_size > 1,
         "checkpoint_activations": config.checkpoint_activations,
         "offload_activations": config.offload_activations,
+        "compiles": config.compile,
     }
 
 
@@ -100,7 +101,13 @@ def _layer(
         )
     )
     return Layer(
-        width, self_attention, source_attention, network, config.dropout, stack.normalize_before
+        width,
+        self_attention,
+        source_attention,
+        network,
+        config.dropout,
+        stack.normalize_before,
+        config.compile,
     )
 
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from fairseq_moe.kernels.attention import attention_weights
@@ -9,6 +10,7 @@ from fairseq_moe.kernels.dropout import dropout
 from fairseq_moe.moe import Hints, MoELayer, Routing
 from fairseq_moe.transformer.attention import Attention
 from fairseq_moe.transformer.cache import LayerCache
+from fairseq_moe.transformer.compiling import compiled
 from fairseq_moe.transformer.dropout import Dropout
 from fairseq_moe.transformer.layout import Layout
 from fairseq_moe.transformer.linear import Linear
@@ -49,9 +51,10 @@ class Layer(nn.Module):
         network: DenseNetwork | MoELayer,
         dropout_rate: float,
         normalize_before: bool,
+        compiles: bool = False,
     ) -> None:
         super().__init__()
-        self.normalize_before = normalize_before
+        self.normalize_before, self.compiles = normalize_before, compiles
         self.dropout_module = Dropout(dropout_rate)
         # A saved optimiser knows the parameters by this order.
         self.self_attn = self_attention
@@ -80,6 +83,24 @@ class Layer(nn.Module):
         need_attention: bool = False,
     ) -> LayerOutput:
         """`x` and `source` are packed, (T, D). A cache supplies and gains keys and values."""
+        run = compiled(Layer._run) if self._is_captured(context) else Layer._run
+        return run(self, x, source, context, cache, need_attention)
+
+    def _is_captured(self, context: Context) -> bool:
+        if not (self.compiles and self.training and torch.is_grad_enabled()):
+            return False
+        # torch would compile again for each size that is 0 or 1.
+        layouts = filter(None, (context.layout, context.source_layout))
+        return all(min(layout.sentences, layout.length) > 1 for layout in layouts)
+
+    def _run(
+        self,
+        x: Tensor,
+        source: Tensor | None,
+        context: Context,
+        cache: LayerCache | None,
+        need_attention: bool,
+    ) -> LayerOutput:
         layout, visible, source_layout, hints = context
         routing = attention = None
 

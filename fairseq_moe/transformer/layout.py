@@ -20,14 +20,19 @@ class Layout:
     """(T) True for the rows that are padding. None if it has been dropped."""
 
     @classmethod
-    def of(cls, padding_mask: Tensor, keep_padding: bool = False) -> "Layout":
-        """To drop the padding, the host must read where it is."""
+    def of(
+        cls, padding_mask: Tensor, keep_padding: bool = False, one_form: bool = False
+    ) -> "Layout":
+        """To drop the padding, the host must read where it is.
+
+        With `one_form`, a batch that has no padding looks like any other, as a compiled layer needs.
+        """
         sentences, length = padding_mask.shape
         real = ~padding_mask
         if keep_padding:
             return cls(sentences, length, None, real[:, None, None, :], padding_mask.flatten())
         real_index = real.flatten().nonzero().squeeze(1)
-        if len(real_index) == real.numel():
+        if len(real_index) == real.numel() and not one_form:
             return cls(sentences, length)
         return cls(sentences, length, real_index, real[:, None, None, :])
 

@@ -60,6 +60,7 @@ class Stack(Unquantisable):
         ranks_in_step: bool = False,
         checkpoint_activations: bool = False,
         offload_activations: bool = False,
+        compiles: bool = False,
     ) -> None:
         """`ranks_in_step` has all ranks drop the same layers, as they must if they share experts."""
         nn.Module.__init__(self)  # Not `super`, which may be a framework's base class.
@@ -74,16 +75,16 @@ class Stack(Unquantisable):
         self.language_tags = language_tags
         self.checkpoint_activations = checkpoint_activations
         self.offload_activations = offload_activations
+        self.compiles = compiles
 
     def layer_name(self, index: int) -> str:
         return f"{self.side}.layers.{index}"
 
-    @staticmethod
-    def pack(tokens: Tensor, keep_padding: bool) -> tuple[Tensor, Tensor, Layout]:
+    def pack(self, tokens: Tensor, keep_padding: bool) -> tuple[Tensor, Tensor, Layout]:
         """Padded ids (B, L) -> the rows' ids (T), their positions (T), and the way back."""
         refuse_tracing()
         padding = tokens == PADDING_ID
-        layout = Layout.of(padding, keep_padding)
+        layout = Layout.of(padding, keep_padding, self.compiles and self.training)
         positions = (~padding).cumsum(1).sub_(1).clamp_min_(0)
         return layout.pack(tokens), layout.pack(positions), layout
 

@@ -11,7 +11,7 @@ import torch
 from fairseq.utils import move_to_cuda
 
 from fairseq_moe import MoEConfig, MoELayer, balance_loss
-from fairseq_moe.kernels import grouped_operators, grouped_torch, hardware
+from fairseq_moe.kernels import hardware
 from tests.support.commands import generate, train, training_flags
 from tests.support.grouped import check_backend, check_layer
 from tests.support.models import batch, build, loss_and_gradients
@@ -40,14 +40,8 @@ def on_the_cpu(data, tmp_path_factory):
 
 @pytest.mark.parametrize(("kernel", "dtype"), FUSED)
 def test_kernels(fused, kernel, dtype):
-    check_backend(
-        *(
-            (grouped_torch, dtype, "cuda", 24, 40)
-            if kernel == "auto"
-            else (grouped_operators, dtype, "cuda", 77, 131)
-        )
-    )
-    backend = grouped_torch if kernel == "auto" else grouped_operators
+    backend, sizes = ("grouped_mm", (24, 40)) if kernel == "auto" else ("triton", (77, 131))
+    check_backend(backend, dtype, "cuda", *sizes)
     check_backend(backend, dtype, "cuda", 512, 2048, [700, 0, 129, 1500])
     check_layer(dtype, "cuda", kernel=kernel)
 
@@ -97,6 +91,7 @@ def test_no_sync_in_a_fused_layer_and_one_in_a_decoding_step(fused, kernel, dtyp
         ),
         "--amp --checkpoint-activations",
         "--fp16 --moe-kernel torch",
+        *(f"{precision} --moe-compile" for precision in ("--fp16", "--bf16", "--amp")),
     ],
 )
 def test_commands(data, tmp_path, on_the_cpu, flags):

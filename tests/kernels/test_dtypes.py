@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from fairseq_moe.kernels.dtypes import einsum
-from fairseq_moe.kernels.linear import grouped_linear, linear
+from fairseq_moe.kernels.grouped_linear import grouped_linear
+from fairseq_moe.kernels.linear import linear
 
 
 def test_half_meeting_float_is_refused_on_a_cpu_too():

@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fairseq_moe.kernels import hardware, product
 from fairseq_moe.kernels.attention import attend
 from fairseq_moe.kernels.dropout import dropout
-from fairseq_moe.kernels.linear import grouped_linear, linear
+from fairseq_moe.kernels.grouped_linear import grouped_linear
+from fairseq_moe.kernels.linear import linear
 from fairseq_moe.kernels.vocabulary_loss import vocabulary_loss
 from tests.support.reference import assert_same_function, leaves
 
@@ -27,6 +28,7 @@ def processor(request, monkeypatch):
         wide = request.param != "no oneDNN"
         monkeypatch.setattr(hardware, "ONEDNN", wide and hardware.ONEDNN)
         monkeypatch.setattr(hardware, "ONEDNN_BEATS_BLAS", wide)
+        monkeypatch.setattr(hardware, "AVX512", wide)
         monkeypatch.setattr(hardware, "NATIVE_BF16", wide)
         monkeypatch.setattr(product, "SMALL", 2**16)
 
@@ -88,10 +90,10 @@ def test_vocabulary_loss_never_holds_all_logits():
             self.elements = max(self.elements, result.numel() if torch.is_tensor(result) else 0)
             return result
 
-    inputs = leaves(torch.float32, (2048, 4), (32_000, 4))[0]
+    inputs = leaves(torch.float32, (4096, 4), (32_000, 4))[0]
     with Largest() as largest:
-        vocabulary_loss(*inputs, torch.zeros(2048, dtype=torch.int64), 0.1, True).loss.backward()
-    assert largest.elements <= 256 * 32_000
+        vocabulary_loss(*inputs, torch.zeros(4096, dtype=torch.int64), 0.1, True).loss.backward()
+    assert largest.elements <= 512 * 32_000
 
 
 @dtypes
@@ -111,7 +113,7 @@ def test_dropout_drops_independent_elements_at_its_rate(dtype, rate):
 
 
 @dtypes
-@pytest.mark.parametrize("keys", [7, 40])
+@pytest.mark.parametrize("keys", [7, 40, 100])
 @pytest.mark.parametrize("rate", [0, 1e-9])  # The second takes dropout's path, and drops nothing.
 def test_attention(processor, dtype, keys, rate):
     inputs, exact = leaves(dtype, (3, 2, 5, 8), (3, 2, keys, 8), (3, 2, keys, 8))

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import cache
 from types import ModuleType
 
 import numpy as np
@@ -33,7 +34,7 @@ def hopper(monkeypatch):
 def test_grouped_mm_with_empty_groups_and_unwritten_rows(hopper, dispatch):
     torch.use_deterministic_algorithms(True)  # Unwritten memory reads as NaN.
     try:
-        check_backend(grouped_torch, torch.bfloat16, "cpu", 24, 40)
+        check_backend("grouped_mm", torch.bfloat16, "cpu", 24, 40)
         check_layer(torch.bfloat16, "cpu", dispatch=dispatch)
     finally:
         torch.use_deterministic_algorithms(False)
@@ -55,7 +56,8 @@ def test_a_faulty_kernel_is_named_once_and_plain_products_take_over(fault, monke
     expected = layer(tokens)[0]
     faulty = ModuleType("faulty")
     faulty.product, faulty.gradients = product, grouped_torch.gradients
-    monkeypatch.setattr(grouped_backends, "grouped_operators", faulty)
+    monkeypatch.setitem(grouped_backends.BACKENDS, "triton", faulty)
+    monkeypatch.setattr(grouped_backends, "_works", cache(grouped_backends._works.__wrapped__))
     monkeypatch.setattr(grouped_backends, "_has_triton", lambda: True)
     monkeypatch.setattr(hardware, "runs_triton", lambda device: True)
     assert all(torch.equal(layer(tokens)[0], expected) for _ in range(2))
@@ -69,6 +71,12 @@ def test_an_update_takes_no_more_operations_than_stock_dense_whatever_its_size()
     shallow = operations.count(f"{operations.OURS.format(8)} --encoder-layers 2", "meta")
     assert few == many and few[0] <= operations.count(operations.STOCK, "cpu")[0]
     assert shallow[0] < few[0] and shallow[1] == few[1]
+
+
+@needs_triton
+def test_a_memory_efficient_update_takes_no_operation_for_each_weight():
+    flags = f"{operations.OURS.format(8)} --memory-efficient-fp16 --encoder-layers"
+    assert operations.count(f"{flags} 2", "meta")[1] == operations.count(f"{flags} 4", "meta")[1]
 
 
 def test_triton_is_refused_without_a_gpu():

@@ -46,15 +46,16 @@ def after_updates(flags, context=nullcontext):
         ("--clip-norm 0.5 --encoder-layerdrop 0.5", 1e-5),
         ("--clip-norm 0.5 --amp", 4e-3),
         ("--clip-norm 0.5 --fp16", 4e-3),
+        ("--clip-norm 0.5 --memory-efficient-fp16", 4e-3),
         ("--clip-norm 0.5 --memory-efficient-bf16", 1e-2),
     ],
 )
 def test_fused_adam_has_the_arithmetic_and_state_of_fairseq(flags, tolerance, monkeypatch):
     kernel = Mock(wraps=adam.adamw)
     monkeypatch.setattr(adam, "adamw", kernel)
+    monkeypatch.setattr(adam, "BUCKET", 5000)
     fused, *actual = after_updates(f"{ADAM} {flags}")
-    # The fused kernel cannot keep fp32 moments for half-precision weights.
-    assert type(fused) is FairseqAdam and kernel.called == ("memory-efficient" not in flags)
+    assert type(fused) is FairseqAdam and kernel.called
     context = nullcontext if "--amp" in flags else REGISTRY.undone  # Unpatched, it unscales twice.
     stock, *expected = after_updates(f"{ADAM} {flags} --use-old-adam", context)
     assert type(stock) is FairseqAdam.__base__

@@ -17,8 +17,9 @@ USER_DIR = ROOT / "user_dir"
 BIN = Path(sys.executable).parent
 
 # Forking a server that has imported fairseq, but not the plugin, saves seconds a command.
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["fairseq_cli.train", "torch._dynamo"])
+# That import can start CUDA, after which a fork cannot use it.
+PROCESSES = multiprocessing.get_context("spawn" if "gpu" in sys.argv else "forkserver")
+multiprocessing.set_forkserver_preload(["fairseq_cli.train", "torch._dynamo"])
 
 PAIRS = "en-de,en-fr,en-cs"
 SMALL = """--encoder-layers 2 --decoder-layers 2 --encoder-embed-dim 32 --encoder-ffn-embed-dim 48

@@ -6,9 +6,8 @@ from unittest.mock import patch
 import torch
 
 from fairseq_moe import MoEConfig, MoELayer
-from fairseq_moe.kernels import grouped_operators
-from fairseq_moe.kernels.grouped_backends import choose_backend, fused_linear, group_ends
-from fairseq_moe.kernels.linear import grouped_linear
+from fairseq_moe.kernels.grouped_backends import choose_backend, group_ends
+from fairseq_moe.kernels.grouped_linear import fused_linear, grouped_linear
 from tests.support.reference import assert_same_function, leaves, reference_moe
 
 SIZES = [0, 1, 7, 0, 9, 150, 0]
@@ -38,13 +37,13 @@ def interpret():
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(True)  # Unwritten memory reads as NaN.
     for dtype in (torch.float32, torch.float16):  # The interpreter cannot multiply bf16.
-        check_backend(grouped_operators, dtype, "cpu", 77, 131)
-        check_backend(grouped_operators, dtype, "cpu", 70, 20, [300, 5])  # The tallest tiles.
+        check_backend("triton", dtype, "cpu", 77, 131)
+        check_backend("triton", dtype, "cpu", 70, 20, [300, 5])  # The tallest tiles.
         for dispatch in ("sorted", "einsum"):
             check_layer(dtype, "cpu", kernel="triton", dispatch=dispatch)
     with patch("fairseq_moe.kernels.hardware.runs_triton", return_value=True):  # Its first use.
         weight = torch.ones(2, 8, 8).half()
-        assert choose_backend("auto", weight[0], weight) is grouped_operators
+        assert choose_backend("auto", weight[0], weight) == "triton"
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from fairseq_moe.errors import SettingError
 from fairseq_moe.kernels import decoding_weights, hardware
-from fairseq_moe.kernels.linear import grouped_linear
+from fairseq_moe.kernels.grouped_linear import grouped_linear
 from tests.support.models import batch, build
 
 

@@ -46,6 +46,7 @@ def read_config(flags: Flags, family: Family, vocabulary: Vocabulary) -> Transfo
         activation_dropout=flags["activation_dropout"] or flags.get("relu_dropout") or 0.0,
         checkpoint_activations=flags["checkpoint_activations"] or flags["offload_activations"],
         offload_activations=flags["offload_activations"],
+        compile=bool(flags["moe_compile"]),
     )
     _refuse_conflicts(config)
     return config
@@ -132,6 +133,15 @@ def _refuse_conflicts(config: TransformerConfig) -> None:
             "shared embeddings need an output of their width; "
             f"give --decoder-output-dim {decoder.embedding_dim}.",
         ),
+    ]
+    needs_sizes_on_the_host = {
+        "--moe-dispatch einsum": moe.dispatch == "einsum",
+        "--moe-expert-parallel-size": moe.expert_parallel_size > 1,
+        f"--moe-router {moe.router}": moe.router_class.reads_whole_sentence,
+    }
+    conflicts += [
+        (config.compile and used, f"--moe-compile does not work with {name}; drop one.")
+        for name, used in needs_sizes_on_the_host.items()
     ]
     for wrong, message in conflicts:
         if wrong:

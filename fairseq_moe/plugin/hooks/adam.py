@@ -1,7 +1,9 @@
 """`--optimizer adam` in one pass over the weights, with fairseq's arithmetic and state."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
@@ -16,6 +18,9 @@ from fairseq_moe.checkpoints.migrations import describe_ours
 from fairseq_moe.compat.patching import Function, around
 from fairseq_moe.kernels.gradient_norm import total_norm
 from fairseq_moe.parallel.shards import is_shard
+
+MOMENTS = "exp_avg", "exp_avg_sq"
+BUCKET = 2**25  # Half-precision weights are widened about this many at a time, to save memory.
 
 
 class FairseqAdam(stock.FairseqAdam):
@@ -46,34 +51,45 @@ class FairseqAdam(stock.FairseqAdam):
     @torch.no_grad()
     def step(self, closure: None = None, scale: float = 1.0, groups: None = None) -> None:
         factor, self.factor = self.factor / scale, 1.0
-        if any(p.dtype != torch.float32 for p in self.params):
-            # The fused kernel cannot keep fp32 moments for half-precision weights.
-            super().multiply_grads(factor)
-            self.optimizer.step()
-            return
         for group in self.param_groups:
             by_step = defaultdict(list)  # LayerDrop leaves some weights behind the others.
             for weight in group["params"]:
                 if weight.grad is not None:
                     by_step[self._advance(weight)].append(weight)
             for step, weights in by_step.items():
-                self._update(weights, step, factor, group)
+                update = partial(self._update, step=step, factor=factor, group=group)
+                if all(weight.dtype == torch.float32 for weight in weights):
+                    update(weights, [weight.grad for weight in weights], weights)
+                    continue
+                # The fused kernel cannot keep fp32 moments for half-precision weights.
+                for some in _in_buckets(weights):
+                    wide = _widened(some)
+                    update(wide, _widened([weight.grad for weight in some]), some)
+                    torch._foreach_copy_(some, wide)
 
     def _advance(self, weight: Tensor) -> int:
         state = self.optimizer.state[weight]
-        if not state:
-            state.update(
-                step=0, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight)
-            )
-        state["step"] += 1
+        for name in MOMENTS:  # A memory-efficient run resumes with them on the CPU.
+            moment = state[name] if name in state else torch.zeros_like(weight)
+            state[name] = moment.to(weight.device, torch.float32)
+        state["step"] = state.get("step", 0) + 1
         return state["step"]
 
-    def _update(self, weights: list[Any], step: int, factor: float | Tensor, group: dict) -> None:
-        states = [self.optimizer.state[weight] for weight in weights]
+    def _update(
+        self,
+        weights: list[Any],
+        grads: list[Any],
+        owners: list[Tensor],
+        step: int,
+        factor: float | Tensor,
+        group: dict,
+    ) -> None:
+        """`owners` are the parameters of which these are the fp32 forms."""
+        states = [self.optimizer.state[owner] for owner in owners]
         beta1, beta2 = group["betas"]
         adamw(
             weights,
-            [weight.grad for weight in weights],
+            grads,
             [state["exp_avg"] for state in states],
             [state["exp_avg_sq"] for state in states],
             [],
@@ -89,6 +105,18 @@ class FairseqAdam(stock.FairseqAdam):
             eps=group["eps"] / (1 - beta2**step) ** 0.5,
             maximize=False,
         )
+
+
+def _in_buckets(weights: list[Any]) -> Iterator[list[Any]]:
+    ends = accumulate(weight.numel() for weight in weights)
+    for _, pairs in groupby(zip(ends, weights, strict=True), lambda pair: pair[0] // BUCKET):
+        yield [weight for _, weight in pairs]
+
+
+def _widened(tensors: list[Any]) -> list[Tensor]:
+    copies = [torch.empty_like(tensor, dtype=torch.float32) for tensor in tensors]
+    torch._foreach_copy_(copies, tensors)
+    return copies
 
 
 @around(AMPOptimizer, "zero_grad")

@@ -1,4 +1,4 @@
-"""Hooks into fairseq's trainer, which act for `moe_transformer` alone."""
+"""Hooks into fairseq's trainer, which act for our models alone."""
 
 import logging
 from typing import Any
