@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from benchmarks import harness
 from fairseq_moe import MoEConfig, MoELayer
-from fairseq_moe.transformer.linear import Linear
+from fairseq_moe.transformer.basics import Linear
 
 # Width, hidden width, tokens.
 SHAPES = [(128, 256, 4096), (200, 520, 2900), (512, 2048, 4096)]

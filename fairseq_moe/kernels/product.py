@@ -67,6 +67,9 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.T.add_(product(right.T, left.T))
     elif left.dtype == total.dtype:
         total.addmm_(left, right)
+    elif left.dtype == torch.float16 and "dtype" in torch.ops.aten.mm.overloads():
+        # On a GPU. A sum over many rows, with no loss scale yet, can pass fp16's largest number.
+        total.add_(torch.mm(left, right, out_dtype=torch.float32))
     else:
         total.add_(product(left, right))
 

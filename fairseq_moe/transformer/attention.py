@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from fairseq_moe.kernels import hardware
 from fairseq_moe.kernels.attention import attend
 from fairseq_moe.kernels.linear import linear
+from fairseq_moe.transformer.basics import Linear
 from fairseq_moe.transformer.cache import KeysValues
 from fairseq_moe.transformer.dropout import Dropout
 from fairseq_moe.transformer.layout import Layout
-from fairseq_moe.transformer.linear import Linear
 
 
 class Attention(nn.Module):

@@ -9,17 +9,31 @@ import torch
 
 from fairseq_moe.kernels.grouped_backends import backend_for
 
-# All layers share one function, and so torch's limit of 8 graphs for it. A model has four kinds.
-MOST_GRAPHS = 256
+# By the module that holds them. An older torch lacks some.
+SETTINGS: dict[str, dict[str, Any]] = {
+    "torch._dynamo.config": {
+        # All layers share one function, and so would share a limit of 8 graphs.
+        "cache_size_limit": 256,
+        "specialize_float": True,
+        # DDP overlaps its exchanges between layers already, so it need not cut their graphs.
+        "optimize_ddp": False,
+    },
+    # Sizes that happen to be equal in the first batch must not be taken for one size.
+    "torch.fx.experimental._config": {"use_duck_shape": False},
+    # fairseq goes backward outside autocast, which keeps the routers' gradients in fp32.
+    "torch._functorch.config": {"backward_pass_autocast": "off"},
+}
+# This fusion suits some batch sizes only, and the others would compile again.
+INDUCTOR_OPTIONS = {"triton.mix_order_reduction": False}
 
 
 @cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    dynamo, shapes = map(import_module, ("torch._dynamo.config", "torch.fx.experimental._config"))
     torch.compiler.assume_constant_result(backend_for)
-    captured = torch.compile(function, fullgraph=True, dynamic=True)
-    # Sizes that happen to be equal in the first batch must not be taken for one size.
-    captured = shapes.patch(use_duck_shape=False)(captured)
-    # DDP overlaps its exchanges between layers already, so it need not cut their graphs.
-    settings = {"cache_size_limit": MOST_GRAPHS, "specialize_float": True, "optimize_ddp": False}
-    return dynamo.patch(settings)(captured)
+    known = import_module("torch._inductor").list_options()
+    options: Any = {name: value for name, value in INDUCTOR_OPTIONS.items() if name in known}
+    captured = torch.compile(function, fullgraph=True, dynamic=True, options=options)
+    for name, settings in SETTINGS.items():
+        module = import_module(name)
+        captured = module.patch({k: v for k, v in settings.items() if hasattr(module, k)})(captured)
+    return captured

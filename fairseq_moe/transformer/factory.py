@@ -10,11 +10,11 @@ from fairseq_moe.moe import MoELayer
 from fairseq_moe.moe.experts import fc1_width
 from fairseq_moe.transformer.activations import build_activation
 from fairseq_moe.transformer.attention import Attention
+from fairseq_moe.transformer.basics import Embedding, LayerNorm, Linear
 from fairseq_moe.transformer.config import PADDING_ID, StackConfig, TransformerConfig
 from fairseq_moe.transformer.decoder import Decoder
 from fairseq_moe.transformer.encoder import Encoder
 from fairseq_moe.transformer.layer import DenseNetwork, Layer
-from fairseq_moe.transformer.linear import Linear
 from fairseq_moe.transformer.positions import LearnedPositions, SinusoidalPositions
 from fairseq_moe.transformer.stack import Embedder
 
@@ -37,7 +37,7 @@ def build_stacks(
             wrap_layer(_layer(config, stack, source_dim, index in stack.moe_layers))
             for index in range(stack.layer_count)
         ]
-        return embedder, layers, nn.LayerNorm(stack.model_dim) if stack.final_norm else None
+        return embedder, layers, LayerNorm(stack.model_dim) if stack.final_norm else None
 
     encoder = None
     if config.encoder and source_words:
@@ -67,7 +67,7 @@ def _options(config: TransformerConfig, stack: StackConfig) -> dict[str, Any]:
 
 
 def _embedding(stack: StackConfig) -> nn.Embedding:
-    words = nn.Embedding(stack.vocabulary_size, stack.embedding_dim, PADDING_ID)
+    words = Embedding(stack.vocabulary_size, stack.embedding_dim, PADDING_ID)
     nn.init.normal_(words.weight, std=stack.embedding_dim**-0.5)
     nn.init.zeros_(words.weight[PADDING_ID])
     return words
@@ -80,7 +80,7 @@ def _embedder(config: TransformerConfig, stack: StackConfig, words: nn.Embedding
         scale=width**0.5 if config.scale_embeddings else 1.0,
         projection=_projection(stack.embedding_dim, width),
         positions=positions(stack.max_length, width) if positions else None,
-        norm=nn.LayerNorm(width) if config.normalize_embeddings else None,
+        norm=LayerNorm(width) if config.normalize_embeddings else None,
         dropout_rate=config.dropout,
     )
 

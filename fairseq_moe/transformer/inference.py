@@ -8,7 +8,7 @@ from torch import nn
 from fairseq_moe.errors import SettingError
 from fairseq_moe.kernels.decoding_weights import Int8Weights, PackedWeights, is_large
 from fairseq_moe.moe.experts import GroupedLinear
-from fairseq_moe.transformer.linear import Linear
+from fairseq_moe.transformer.basics import Linear
 
 
 def prepare_for_decoding(model: nn.Module, precision: str | None) -> None:

@@ -9,11 +9,11 @@ from fairseq_moe.kernels.attention import attention_weights
 from fairseq_moe.kernels.dropout import dropout
 from fairseq_moe.moe import Hints, MoELayer, Routing
 from fairseq_moe.transformer.attention import Attention
+from fairseq_moe.transformer.basics import LayerNorm, Linear
 from fairseq_moe.transformer.cache import LayerCache
 from fairseq_moe.transformer.compiling import compiled
 from fairseq_moe.transformer.dropout import Dropout
 from fairseq_moe.transformer.layout import Layout
-from fairseq_moe.transformer.linear import Linear
 
 
 class DenseNetwork(NamedTuple):
@@ -58,14 +58,14 @@ class Layer(nn.Module):
         self.dropout_module = Dropout(dropout_rate)
         # A saved optimiser knows the parameters by this order.
         self.self_attn = self_attention
-        self.self_attn_layer_norm = nn.LayerNorm(model_dim)
+        self.self_attn_layer_norm = LayerNorm(model_dim)
         if source_attention is not None:
             self.encoder_attn = source_attention
-            self.encoder_attn_layer_norm = nn.LayerNorm(model_dim)
+            self.encoder_attn_layer_norm = LayerNorm(model_dim)
         self.moe_layer = network if isinstance(network, MoELayer) else None
         if isinstance(network, DenseNetwork):
             self.fc1, self.activation, self.fc2 = network
-        self.final_layer_norm = nn.LayerNorm(model_dim)
+        self.final_layer_norm = LayerNorm(model_dim)
 
     def _enter(self, x: Tensor, norm: nn.Module) -> Tensor:
         return norm(x) if self.normalize_before else x

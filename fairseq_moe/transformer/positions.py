@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fairseq_moe.errors import InputError
+from fairseq_moe.transformer.basics import Embedding
 from fairseq_moe.transformer.config import PADDING_ID
 
 FIRST_ROW = PADDING_ID + 1  # Where fairseq starts to count.
@@ -26,7 +27,7 @@ class SinusoidalPositions(nn.Module):
         return F.embedding(positions, self.table)
 
 
-class LearnedPositions(nn.Embedding):
+class LearnedPositions(Embedding):
     def __init__(self, max_length: int, width: int) -> None:
         super().__init__(FIRST_ROW + max_length, width, PADDING_ID)
         nn.init.normal_(self.weight, std=width**-0.5)
@@ -39,7 +40,7 @@ class LearnedPositions(nn.Embedding):
                 f"a sample with its markers is longer than the model's {limit} learned positions; "
                 "shorten the samples."
             )
-        return F.embedding(positions + FIRST_ROW, self.weight, PADDING_ID)
+        return super().forward(positions + FIRST_ROW)
 
 
 def _sinusoids(length: int, width: int) -> Tensor:

@@ -12,6 +12,7 @@ from fairseq.utils import move_to_cuda
 
 from fairseq_moe import MoEConfig, MoELayer, balance_loss
 from fairseq_moe.kernels import hardware
+from fairseq_moe.kernels.vocabulary_loss import vocabulary_loss
 from tests.support.commands import generate, train, training_flags
 from tests.support.grouped import check_backend, check_layer
 from tests.support.models import batch, build, loss_and_gradients
@@ -135,3 +136,11 @@ def test_sharded_experts_save_the_weights_of_replicated_ones(data, tmp_path):
         subprocess.run([sys.executable, "-m", "fairseq_cli.train", *words], check=True, timeout=300)
     saved = (torch.load(tmp_path / f"{ranks}/checkpoint_last.pt")["model"] for ranks in (1, 2))
     torch.testing.assert_close(*saved, atol=0.01, rtol=0)
+
+
+def test_the_vocabulary_s_gradient_does_not_overflow_before_it_is_scaled():
+    features = torch.full((16384, 8), 30.0, device="cuda", dtype=torch.float16)
+    weight = features.new_zeros(256, 8).requires_grad_()
+    target = torch.zeros(len(features), dtype=torch.int64, device="cuda")
+    (vocabulary_loss(features, weight, target, 0, False).loss / 64).backward()
+    assert weight.grad[0, 0].item() == pytest.approx(-16384 * 30 / 64, rel=0.01)

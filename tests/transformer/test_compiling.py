@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from fairseq.trainer import Trainer
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
@@ -13,7 +14,7 @@ from fairseq_moe.errors import SettingError
 from fairseq_moe.kernels import hardware, product
 from fairseq_moe.transformer.compiling import compiled
 from tests.support.commands import LM_ARCH, generate, train
-from tests.support.models import batch, build, loss_and_gradients, sentences
+from tests.support.models import batch, build, config, loss_and_gradients, sentences
 
 ONE_KIND = f"{LM_ARCH} --moe-freq 1"
 SHORT = "--max-update 6 --dropout 0.1 --moe-freq 1 --decoder-layers 1 --encoder-layers 1"
@@ -22,7 +23,8 @@ SHORT = "--max-update 6 --dropout 0.1 --moe-freq 1 --decoder-layers 1 --encoder-
 @pytest.fixture
 def graphs(monkeypatch):
     counter = CompileCounterWithBackend("aot_eager")
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
+    compile = partial(torch.compile, backend=counter)
+    monkeypatch.setattr(torch, "compile", lambda run, options, **others: compile(run, **others))
     yield counter
     compiled.cache_clear()
     torch.compiler.reset()
@@ -68,6 +70,22 @@ def test_products_on_our_own_kernels(graphs, monkeypatch, dtype, tolerance):
     monkeypatch.setattr(product, "SMALL", 2**16)  # Between the two batches.
     assert_as_without(ONE_KIND, [batch(), batch(sentences(20, 1, 20))], dtype, tolerance)
     assert graphs.frame_count == 1
+
+
+def test_under_autocast_the_router_s_gradient_stays_in_fp32(graphs):
+    built, sample = build(f"{ONE_KIND} --moe-compile"), batch()
+    with torch.autocast("cpu", torch.float16):
+        loss = built.criterion(built.model, sample | {"net_input": built.inputs(sample)})[0]
+    loss.backward()
+    gradient = built.model.decoder.layers[0].moe_layer.router.weight.grad
+    assert (gradient != gradient.half()).float().mean() > 0.9
+
+
+def test_flattened_weights_are_refused():
+    flags = "--moe-compile --ddp-backend fully_sharded"
+    built = build(flags)
+    with pytest.raises(SettingError, match="--moe-compile does not work with --ddp-backend"):
+        Trainer(config(flags), built.task, built.model, built.criterion)
 
 
 @pytest.mark.parametrize("hopper", [False, True])

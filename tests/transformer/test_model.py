@@ -15,7 +15,7 @@ from fairseq_moe import balance_loss
 from fairseq_moe.compat.patching import REGISTRY
 from fairseq_moe.transformer.layout import Layout
 from tests.support.commands import MOE, STOCK
-from tests.support.models import PAD, batch, build, loss_and_gradients, parse
+from tests.support.models import PAD, batch, build, loss_and_gradients, parse, sentences
 
 both_dispatches = pytest.mark.parametrize("dispatch", ["sorted", "einsum"])
 PRE_NORM = "--encoder-normalize-before --decoder-normalize-before"
@@ -250,3 +250,15 @@ def test_building_leaves_the_callers_settings_alone():
     before = copy.deepcopy(args)
     assert len(models.build_model(args, built.task).encoder.layers) == 1
     assert args == before
+
+
+def test_in_bf16_each_gradient_of_a_large_batch_is_close_to_that_in_fp32():
+    """Without experts, whose choice would follow the rounding."""
+    flags = "--moe-freq 0 --decoder-learned-pos --layernorm-embedding --activation-fn tanh"
+    built, sample = build(flags, words=4), batch(sentences(3000, longest=5, words=4))
+    expected = loss_and_gradients(built, sample)[1]
+    built.model.zero_grad()
+    built.model.bfloat16()
+    for name, actual in loss_and_gradients(built, sample)[1].items():
+        if "norm" in name or "embed" in name:
+            assert (actual - expected[name]).norm() < 0.05 * expected[name].norm(), name

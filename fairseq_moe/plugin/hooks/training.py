@@ -35,6 +35,10 @@ def _check_before_training(
         raise SettingError(f"this --arch has no experts for {NAME}; use --arch moe_transformer.")
     if is_ours(model):
         model.refuse_decoding_precision()
+        if model.config.compile and cfg.distributed_training.ddp_backend == "fully_sharded":
+            raise SettingError(
+                "--moe-compile does not work with --ddp-backend fully_sharded; drop one."
+            )
     if groups_of(model):
         check_sharding(cfg)
     init(trainer, cfg, task, model, criterion, *rest)
