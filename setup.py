@@ -42,6 +42,8 @@ setup(
         "matplotlib>=3.6",
         "safetensors>=0.4",
         "sentencepiece>=0.2",
+        "sentencex>=1,<2",
+        "langcodes>=3.5",
         "tqdm",
     ],
     extras_require={

@@ -10,6 +10,7 @@ from benchmarks import (
     methods,
     operations,
     parallel,
+    text_commands,
     tools,
     training,
     training_costs,
@@ -30,6 +31,7 @@ PARTS = (
     "parallel",
     "interfaces",
     "tools",
+    "text",
 )
 
 
@@ -40,6 +42,8 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="draw the fp32 training cases in this file")
     parser.add_argument("--trained", type=Path, help="also decode with this En-De quality run")
     parser.add_argument("--data", type=Path, help="also try each method on this data folder")
+    parser.add_argument("--model", type=Path, help="also time the text commands with this model")
+    parser.add_argument("--testpref", help="and these raw files")
     args = parser.parse_args()
     if "operations" in args.only:
         operations.run()
@@ -74,6 +78,8 @@ def main() -> None:
         interfaces.run()
     if "tools" in args.only:
         tools.run()
+    if "text" in args.only and args.model:
+        text_commands.run(args.model, args.testpref)
 
 
 main()

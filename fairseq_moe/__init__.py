@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         register_router,
         z_loss,
     )
+    from fairseq_moe.translator import Translator
 
 __all__ = [
     "Gated",
@@ -27,6 +28,7 @@ __all__ = [
     "MoELayer",
     "Router",
     "Routing",
+    "Translator",
     "balance_loss",
     "register_router",
     "z_loss",
@@ -36,5 +38,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `fairseq-moe --help` does not wait for torch.
     if name in __all__:
-        return getattr(import_module("fairseq_moe.moe"), name)
+        part = "translator" if name == "Translator" else "moe"
+        return getattr(import_module(f"fairseq_moe.{part}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -30,3 +30,10 @@ class InputError(ValueError):
 def require_file(path: Path, given_as: str = "") -> None:
     if not path.is_file():
         raise InputError(f"{given_as} {path} is not a file; check the path.".removeprefix(" "))
+
+
+def not_a_number() -> InputError:
+    return InputError(
+        "the model's scores are NaN; use an earlier checkpoint if its training diverged, "
+        "or drop --fp16 if that overflows."
+    )

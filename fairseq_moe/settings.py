@@ -7,6 +7,7 @@ from typing import Any
 from fairseq_moe.errors import SettingError, flag, require_at_least, require_choice
 
 SIDES = ("encoder", "decoder")
+PRECISIONS = ("fp32", "fp16", "bf16", "int8")
 
 
 def placement_flags(side: str, layers: Sequence[int]) -> dict[str, Any]:

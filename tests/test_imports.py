@@ -14,10 +14,12 @@ PARTS = [
     "parallel",
     "moe",
     "transformer",
+    "flags",
+    "text",
     "search",
     "report",
-    "text",
     "checkpoints",
+    "translator",
 ]
 FAIRSEQ_PARTS = ["compat", "plugin", "entry", "tools", "cli"]
 ORDER = PARTS + FAIRSEQ_PARTS

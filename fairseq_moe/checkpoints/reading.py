@@ -15,6 +15,7 @@ import torch
 
 from fairseq_moe.checkpoints import allow_list  # noqa: F401
 from fairseq_moe.checkpoints.migrations import State, migrate
+from fairseq_moe.checkpoints.precision import widen_int8
 from fairseq_moe.errors import InputError, require_file
 
 __all__ = ["State", "read_state", "read_tensors"]
@@ -42,6 +43,7 @@ def read_state(path: Path, mapped: bool = True) -> State:
         if "${" in text and not OTHER_SETTING.fullmatch(text):
             raise InputError(f"{path} has the setting {text!r}, which is unsafe to load.")
     migrate(state, path)
+    widen_int8(state["model"])
     return state
 
 

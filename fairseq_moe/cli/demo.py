@@ -1,4 +1,4 @@
-"""`fairseq-moe demo`: from a generated corpus to a BLEU score, through fairseq's own commands."""
+"""`fairseq-moe demo`: from raw text to a translation and its BLEU, through the real commands."""
 
 import json
 import shlex
@@ -14,8 +14,7 @@ from fairseq_moe.cli.paths import USER_DIR
 SIZES = {"train": 20_000, "valid": 200, "test": 300}
 UPDATES = 800
 
-PREPROCESS = """--source-lang en --target-lang de --joined-dictionary
-    --trainpref train --validpref valid --testpref test --destdir data-bin"""
+PREPARE = "prepare -s en -t de --trainpref train --validpref valid --destdir data-bin"
 TRAIN = f"""data-bin --arch moe_transformer_tiny --moe-expert-count 4
     --encoder-layers 2 --decoder-layers 2 --encoder-embed-dim 64 --encoder-ffn-embed-dim 128
     --encoder-normalize-before --decoder-normalize-before --share-all-embeddings --dropout 0
@@ -24,7 +23,8 @@ TRAIN = f"""data-bin --arch moe_transformer_tiny --moe-expert-count 4
     --lr-scheduler polynomial_decay --warmup-updates 100 --total-num-update {UPDATES}
     --max-tokens 1536 --max-update {UPDATES} --no-epoch-checkpoints --num-workers 0
     --log-format json --log-interval 50"""
-GENERATE = "data-bin --path checkpoints/checkpoint_last.pt --beam 5 --batch-size 100"
+PACK = "pack checkpoints/checkpoint_last.pt --output model.pt"
+TRANSLATE = "translate model.pt --input test.en --output translation.de"
 
 
 def run_demo(output: Path | None) -> None:
@@ -45,20 +45,21 @@ def _demo(folder: Path) -> None:
     print(f"Wrote a synthetic English-German corpus to {folder}:")
     print(f"{SIZES['train']:,} sentences to train on, and {SIZES['test']} unseen ones to test.")
 
-    list(_fairseq("preprocess", PREPROCESS, folder))
-    for line in _fairseq("train", TRAIN, folder):
+    list(_run("moe", PREPARE.split(), folder))
+    for line in _run("train", [*TRAIN.split(), "--user-dir", str(USER_DIR)], folder):
         if "| train_inner |" in line:
             _show_progress(json.loads(line[line.index("{") :]))
-    rows = [line.split("\t") for line in _fairseq("generate", GENERATE, folder) if line[:2] == "H-"]
-    _show_result(splits["test"], [row[2] for row in sorted(rows, key=lambda row: int(row[0][2:]))])
+    for step in (PACK, TRANSLATE):
+        list(_run("moe", step.split(), folder))
+    _show_result(splits["test"], (folder / "translation.de").read_text("utf-8").splitlines())
 
 
-def _fairseq(command: str, flags: str, folder: Path) -> Iterator[str]:
-    """Print a fairseq command, run it and yield its lines. If it fails, show them all and stop."""
-    arguments = [*flags.split(), "--user-dir", str(USER_DIR)]
+def _run(command: str, arguments: list[str], folder: Path) -> Iterator[str]:
+    """Print a command, run it and yield its lines. If it fails, show them all and stop."""
     print(f"\n$ fairseq-{command} {shlex.join(arguments)}", flush=True)
     # As a module of this interpreter, so that no environment has to be active.
-    program = [sys.executable, "-u", "-X", "utf8", "-m", f"fairseq_cli.{command}", *arguments]
+    module = "fairseq_moe.cli" if command == "moe" else f"fairseq_cli.{command}"
+    program = [sys.executable, "-u", "-X", "utf8", "-m", module, *arguments]
     lines = []
     with subprocess.Popen(
         program, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8"

@@ -1,12 +1,15 @@
 """Parses the command line. It imports nothing heavy, so that `--help` answers at once."""
 
 import logging
+import os
+import signal
 import sys
 from argparse import ArgumentParser
 from pathlib import Path
 
 from fairseq_moe.cli.demo import run_demo
 from fairseq_moe.cli.paths import CONFIG_DIR, USER_DIR
+from fairseq_moe.cli.text_commands import add_text_commands
 from fairseq_moe.cli.tool_commands import add_tool_commands
 from fairseq_moe.errors import InputError, SettingError
 
@@ -25,6 +28,7 @@ def build_parser() -> ArgumentParser:
     demo.add_argument("--output", type=Path, help="keep the data and the model in this new folder")
     demo.set_defaults(run=run_demo)
 
+    add_text_commands(commands)
     add_tool_commands(commands)
     return parser
 
@@ -40,5 +44,10 @@ def main() -> None:
     logging.getLogger("fairseq").setLevel(logging.WARNING)
     try:
         arguments.pop("run")(**arguments)
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     except (InputError, SettingError, OSError) as error:
         sys.exit(f"error: {error}")

@@ -1,48 +1,79 @@
-"""The commands that train on, and translate, a prepared folder."""
+"""The commands that train on a prepared folder, and use the model."""
 
-import shlex
+from itertools import count
 from pathlib import Path
+from shlex import quote
 
-from fairseq_moe.text.scoring import sacrebleu_tokeniser
+from fairseq_moe.text.languages import Pair
 
-USER_DIR = '--user-dir "$(fairseq-moe path)"'
-POSITIONS, TRAINING_TOKENS, DECODING_TOKENS = 1024, 2048, 12_000
+POSITIONS, TRAINING_TOKENS = 1024, 2048
+NEW_MODEL = [
+    "--arch moe_transformer_tiny --share-all-embeddings",
+    "--encoder-normalize-before --decoder-normalize-before",
+]
+TAGS = "--task translation_multi_simple_epoch --encoder-langtok tgt --decoder-langtok"
 
 
 def next_steps(
-    folder: Path, source: str, targets: list[str], splits: set[str], longest: int
+    folder: Path,
+    pairs: list[Pair],
+    prefixes: dict[str, str],
+    model: Path | None,
+    longest: int,
+    multilingual: bool,
 ) -> str:
     """`longest` is the most tokens in a validation or test sentence."""
-    data, longest = shlex.quote(str(folder)), longest + 1  # With a language tag.
-    pair = task = f"--source-lang {source} --target-lang {targets[0]}"
-    if len(targets) > 1:
-        pairs = ",".join(f"{source}-{target}" for target in targets)
-        task = f"--task translation_multi_simple_epoch --lang-pairs {pairs} --encoder-langtok tgt --decoder-langtok"
-    subset = next(split for split in ("test", "valid", "train") if split in splits)
-    tokeniser = sacrebleu_tokeniser(targets[0])
-    training = {
-        "--valid-subset train --disable-validation": "valid" not in splits,
+    steps, names = {}, ",".join(map("-".join, pairs))
+    if "train" in prefixes:
+        saves = _new_folder(folder)
+        steps["Train"] = _training(
+            folder, saves, pairs, "valid" in prefixes, model, longest + 1, multilingual
+        )
+        chosen = saves / f"checkpoint_{'best' if 'valid' in prefixes else 'last'}.pt"
+        model = saves / "model.pt"
+        steps["Pack"] = f"fairseq-moe pack {quote(str(chosen))} --output {quote(str(model))}"
+    path, (source, target) = quote(str(model)), pairs[0]
+    if prefix := prefixes.get("test") or prefixes.get("valid"):
+        steps["Score"] = (
+            f"fairseq-moe evaluate {path} --testpref {quote(prefix)} --lang-pairs {names}"
+        )
+    steps["Translate what you type"] = f"fairseq-moe translate {path} -s {source} -t {target}"
+    return "".join(f"\n{title}:\n  {command}\n" for title, command in steps.items())
+
+
+def _new_folder(data: Path) -> Path:
+    """fairseq would resume any run that it found there."""
+    folders = (data / f"checkpoints{f'-{number}' * (number > 1)}" for number in count(1))
+    return next(folder for folder in folders if not folder.exists())
+
+
+def _training(
+    data: Path,
+    saves: Path,
+    pairs: list[Pair],
+    validates: bool,
+    model: Path | None,
+    longest: int,
+    multilingual: bool,
+) -> str:
+    if multilingual:
+        names = ",".join(map("-".join, pairs))
+        task = [f"--lang-pairs {names}", "--sampling-method temperature", *[TAGS] * (not model)]
+    else:
+        task = ["--source-lang {} --target-lang {}".format(*pairs[0])]
+    needed = {
+        "--valid-subset train --disable-validation": not validates,
         f"--max-source-positions {longest} --max-target-positions {longest}": longest > POSITIONS,
         f"--max-tokens-valid {longest}": longest > TRAINING_TOKENS,
     }
-    scoring = {
-        f"--sacrebleu-tokenizer {tokeniser}": tokeniser != "13a",
-        f"--max-tokens {longest}": longest > DECODING_TOKENS,
-    }
-    return f"""
-Train:
-  fairseq-train {data} {USER_DIR} \\
-    {task} \\
-    --arch moe_transformer_tiny --share-all-embeddings --encoder-normalize-before --decoder-normalize-before \\
-    --criterion moe_label_smoothed_cross_entropy --label-smoothing 0.1 \\
-    --optimizer adam --adam-betas 0.9,0.98 --lr 0.003 --lr-scheduler inverse_sqrt \\
-    --warmup-updates 400 --max-tokens {TRAINING_TOKENS} --max-epoch 10{_needed(training)}
-
-Translate and score:
-  fairseq-generate {data} {USER_DIR} {pair} \\
-    --path checkpoints/checkpoint_last.pt --gen-subset {subset} \\
-    --remove-bpe sentencepiece --scoring sacrebleu{_needed(scoring)}"""
-
-
-def _needed(flags: dict[str, bool]) -> str:
-    return "".join(f" \\\n    {words}" for words, needed in flags.items() if needed)
+    lines = [
+        f'fairseq-train {quote(str(data))} --user-dir "$(fairseq-moe path)"',
+        f"--save-dir {quote(str(saves))}",
+        *task,
+        *([f"--finetune-from-model {quote(str(model))}"] if model else NEW_MODEL),
+        "--criterion moe_label_smoothed_cross_entropy --label-smoothing 0.1",
+        f"--optimizer adam --adam-betas 0.9,0.98 --lr {0.0003 if model else 0.003}",
+        f"--lr-scheduler inverse_sqrt --warmup-updates 400 --max-tokens {TRAINING_TOKENS} --max-epoch 10",
+        *(words for words, wanted in needed.items() if wanted),
+    ]
+    return " \\\n    ".join(lines)

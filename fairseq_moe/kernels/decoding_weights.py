@@ -88,8 +88,7 @@ class Int8Weights:
         self.width = weight.size(-2)
         self.scales, self.matrices = [], []
         for matrix in weight.detach().view(-1, *weight.shape[-2:]):
-            scale = _row_scales(matrix, largest)
-            integers = (matrix / scale).round_().to(torch.int8)
+            integers, scale = quantised(matrix, largest)
             self.scales.append(scale[:, 0])
             self.matrices.append(
                 torch.ops.onednn.qlinear_prepack(integers, None) if hardware.ONEDNN else integers
@@ -132,8 +131,14 @@ def _largest_exact_weight() -> int:
     return 127 if (Int8Weights(ones, 127)(ones, None, None, [16]) - 64).abs().max() < 0.01 else 63
 
 
+def quantised(matrix: Tensor, largest: int) -> tuple[Tensor, Tensor]:
+    """(..., N) -> int8 up to `largest`, and each row's scale (..., 1)."""
+    scales = _row_scales(matrix, largest)
+    return (matrix / scales).round_().to(torch.int8), scales
+
+
 def _row_scales(matrix: Tensor, largest: int) -> Tensor:
-    return matrix.abs().amax(1, keepdim=True).clamp_min_(1e-20).div_(largest)
+    return matrix.abs().amax(-1, keepdim=True).clamp_min_(1e-20).div_(largest)
 
 
 DecodingWeights = PackedWeights | Int8Weights

@@ -7,7 +7,7 @@ from fairseq.search import BeamSearch
 from fairseq.sequence_generator import SequenceGenerator, SequenceGeneratorWithAlignment
 from torch import Tensor
 
-from fairseq_moe.errors import InputError
+from fairseq_moe.errors import not_a_number
 from fairseq_moe.search.beam import beam_search
 from fairseq_moe.search.decoding import EnsembleDecoding, ModelDecoding
 from fairseq_moe.search.finished import Hypothesis
@@ -87,10 +87,3 @@ class MoEGenerator(SequenceGenerator):
 
 class MoEAlignmentGenerator(MoEGenerator, SequenceGeneratorWithAlignment):
     """For --print-alignment."""
-
-
-def not_a_number() -> InputError:
-    return InputError(
-        "the model's scores are NaN; use an earlier checkpoint if its training diverged, "
-        "or drop --fp16 if that overflows."
-    )

@@ -8,9 +8,9 @@ from fairseq.tasks.multilingual_language_modeling import MultilingualLanguageMod
 from torch import Tensor
 
 from fairseq_moe.errors import SettingError, flag
+from fairseq_moe.flags.declared import Flags
+from fairseq_moe.flags.typed import max_length
 from fairseq_moe.plugin.config.families import LANGUAGE_MODEL
-from fairseq_moe.plugin.config.flags import Flags
-from fairseq_moe.plugin.config.typed import max_length
 from fairseq_moe.plugin.model import MoEModel
 
 LENGTH_FLAGS = ("tokens_per_sample", "max_target_positions")

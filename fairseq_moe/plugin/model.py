@@ -15,6 +15,9 @@ from torch import Tensor, nn
 from fairseq_moe.checkpoints.fitting import fit_to, keep_layers
 from fairseq_moe.checkpoints.migrations import describe_ours
 from fairseq_moe.errors import SettingError, require_file
+from fairseq_moe.flags.declared import FLAGS, Flags
+from fairseq_moe.flags.placement import kept_layers
+from fairseq_moe.flags.typed import Vocabulary, read_config
 from fairseq_moe.parallel.mesh import ExpertGroups, expert_groups
 from fairseq_moe.plugin.cards import (
     flags_of,
@@ -25,9 +28,6 @@ from fairseq_moe.plugin.cards import (
 )
 from fairseq_moe.plugin.config.containers import flat_flags
 from fairseq_moe.plugin.config.families import Family
-from fairseq_moe.plugin.config.flags import FLAGS, Flags
-from fairseq_moe.plugin.config.placement import kept_layers
-from fairseq_moe.plugin.config.typed import Vocabulary, read_config
 from fairseq_moe.plugin.stacks import DecoderAdapter, EncoderAdapter
 from fairseq_moe.settings import placement_flags
 from fairseq_moe.transformer.dropout import Dropout
@@ -56,7 +56,8 @@ class MoEModel(Transformer, BaseFairseqModel):
             "output": len(words["decoder"])
         }
         self.flags = flags
-        super().__init__(read_config(flags, self.family, Vocabulary(sizes, language_tags or {})))
+        vocabulary = Vocabulary(sizes, language_tags or {})
+        super().__init__(read_config(flags, self.family.sides, vocabulary))
         for side, stack in self.stacks().items():
             vars(stack).update(
                 dictionary=words[side], max_length=self.config.stacks[side].max_length

@@ -19,6 +19,7 @@ from fairseq_moe.compat import (
 from fairseq_moe.plugin.hooks import (
     adam,
     command_line,
+    eval_bleu,
     generation,
     lockstep,
     master_weights,
@@ -47,6 +48,7 @@ MODULES = (
     command_line,
     opening,
     training,
+    eval_bleu,
     adam,
     master_weights,
     sharded_gradients,

@@ -17,10 +17,10 @@ from fairseq.tasks.multilingual_language_modeling import MultilingualLanguageMod
 from torch import Tensor
 
 from fairseq_moe.errors import SettingError
+from fairseq_moe.flags.declared import Flags
 from fairseq_moe.kernels.transfer import on_device
 from fairseq_moe.plugin.cards import wordless_ids
 from fairseq_moe.plugin.config.families import LANGUAGE_MODEL, TRANSLATION
-from fairseq_moe.plugin.config.flags import Flags
 from fairseq_moe.plugin.model import MoEModel
 from fairseq_moe.plugin.stacks import EncoderAdapter
 from fairseq_moe.plugin.target_languages import TargetLanguages

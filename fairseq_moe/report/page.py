@@ -44,10 +44,11 @@ def render(title: str, layers: dict[str, dict[str, Any]]) -> str:
 def _section(name: str, layer: dict[str, Any]) -> str:
     rows = [
         [str(expert), f"{count / sum(layer['load']):.1%}" if count else _flagged("unused"),
-         " ".join(f"<code>{escape(token)}</code>" for token in tokens)]
-        for expert, (count, tokens) in enumerate(zip(layer["load"], layer["characteristic_tokens"], strict=True))
+         *(" ".join(f"<code>{escape(token)}</code>" for token in layer[kind][expert])
+           for kind in ("characteristic_tokens", "characteristic_marks"))]
+        for expert, count in enumerate(layer["load"])
     ]  # fmt: skip
-    table = _table(["Expert", "Load", "Most characteristic tokens"], rows)
+    table = _table(["Expert", "Load", "Characteristic words", "Tags and punctuation"], rows)
     return f"<h2>{escape(name)}</h2>{_picture(layer)}{table}"
 
 

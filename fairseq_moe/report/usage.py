@@ -1,8 +1,10 @@
 """Counts how a layer's experts are used."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -11,7 +13,13 @@ from torch import Tensor
 from fairseq_moe.moe.losses import entropy
 from fairseq_moe.moe.record import Routing, count_by_expert
 
-TOKENS_SHOWN = 8
+TOKENS_SHOWN, MARKS_SHOWN = 8, 3
+# Special tokens and bytes, language tags in both styles, and the filling of a dictionary.
+MARKER = re.compile(r"<.+>|__.+__|\[.+\]|madeupword\d+")
+
+
+def _is_word(token: str) -> bool:
+    return any(map(str.isalnum, token)) and not MARKER.fullmatch(token)
 
 
 class LayerUsage:
@@ -34,6 +42,7 @@ class LayerUsage:
 
     def summary(self) -> dict[str, Any]:
         load = torch.stack(list(self.load_by_language.values())).sum(0).tolist()
+        ranked = self._ranked_tokens(load)
         return {
             "tokens": self.token_count,
             "entropy": self.entropy / self.token_count,
@@ -43,11 +52,16 @@ class LayerUsage:
             "load_by_language": {
                 name: counts.tolist() for name, counts in self.load_by_language.items()
             },
-            "characteristic_tokens": self._characteristic_tokens(load),
+            "characteristic_tokens": [
+                [*filter(_is_word, tokens)][:TOKENS_SHOWN] for tokens in ranked
+            ],
+            "characteristic_marks": [
+                [*filterfalse(_is_word, tokens)][:MARKS_SHOWN] for tokens in ranked
+            ],
         }
 
-    def _characteristic_tokens(self, load: list[int]) -> list[list[str]]:
-        """Those that add most to the information that a token gives about its expert."""
+    def _ranked_tokens(self, load: list[int]) -> list[list[str]]:
+        """First those that add most to the information that a token gives about its expert."""
         totals: Counter[int] = Counter()
         for (_, token), count in self.visits.items():
             totals[token] += count
@@ -56,7 +70,5 @@ class LayerUsage:
         for (expert, token), count in self.visits.items():
             if (lift := count * choices / (totals[token] * load[expert])) > 1:
                 scores[expert][token] = count * math.log(lift)
-        best = (
-            sorted(score, key=score.__getitem__, reverse=True)[:TOKENS_SHOWN] for score in scores
-        )
+        best = (sorted(score, key=score.__getitem__, reverse=True) for score in scores)
         return [[self.vocabulary[token] for token in tokens] for tokens in best]

@@ -25,11 +25,22 @@ class Finished:
         """(N), and for hypotheses of one length their words and running scores, (N, L)."""
         self._batches.append((sentences, words, totals))
 
+    def best(self, length_penalty: float) -> list[list[int]]:
+        """The words of each sentence's best hypothesis, or none if it has no hypothesis."""
+        best: list[list[int]] = [[] for _ in self.room]
+        highest = np.full(len(best), -np.inf)
+        for sentences, words, totals in self._batches:
+            scores = _scores(totals, length_penalty)
+            for sentence, score, row in zip(sentences, scores, words, strict=True):
+                if score > highest[sentence]:
+                    highest[sentence], best[sentence] = score, row.tolist()
+        return best
+
     def ranked(self, length_penalty: float, device: torch.device) -> list[list[Hypothesis]]:
         found: list[list[tuple[float, Hypothesis]]] = [[] for _ in self.room]
         nothing = torch.empty(0, device=device)
         for sentences, words, totals in self._batches:
-            scores = totals[:, -1] / np.float32(words.shape[1] ** length_penalty)
+            scores = _scores(totals, length_penalty)
             positional = np.diff(totals, prepend=np.float32(0))
             tensors = (on_device(array, device) for array in (words, scores, positional))
             for sentence, rank, *values in zip(sentences, scores, *tensors, strict=True):
@@ -43,3 +54,7 @@ class Finished:
             [hypothesis for _, hypothesis in sorted(pairs, key=lambda pair: -pair[0])]
             for pairs in found
         ]
+
+
+def _scores(totals: NDArray, length_penalty: float) -> NDArray:
+    return totals[:, -1] / np.float32(totals.shape[1] ** length_penalty)

@@ -1,6 +1,7 @@
 """Which languages a model translates, and how its input names them."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,6 +9,29 @@ from fairseq_moe.errors import SettingError
 
 # Data folders use these where the text names its own languages.
 PLACEHOLDERS = {"src", "tgt", "trg", "source", "target", "input", "output"}
+
+Pair = tuple[str, str]
+
+
+def spelt_for_fairseq(language: str) -> str:
+    """fairseq cuts a pair at its hyphens, so pt-BR becomes pt_BR."""
+    if not re.fullmatch(r"[^\W_][\w-]*", language):
+        raise SettingError(f"{language!r} is no language; use letters, digits, _ and -.")
+    return language.replace("-", "_")
+
+
+def parse_pairs(words: Iterable[str]) -> list[Pair]:
+    """Of words such as "en-de,de-en", each once."""
+    pairs = []
+    for name in " ".join(words).replace(",", " ").split():
+        if name.count("-") != 1:
+            raise SettingError(
+                f"--lang-pairs cannot hold {name}; write SOURCE-TARGET, with _ for a hyphen within "
+                "a language, as in en-pt_BR. The files may keep their hyphens."
+            )
+        source, target = map(spelt_for_fairseq, name.split("-"))
+        pairs.append((source, target))
+    return list(dict.fromkeys(pairs))
 
 
 @dataclass(frozen=True)
@@ -72,23 +96,35 @@ class Languages:
         targets = (*remembered, *(pair.partition("-")[2] for pair in self.pairs))
         return replace(self, targets=tuple(dict.fromkeys(targets)))
 
+    @property
+    def directions(self) -> list[Pair]:
+        return [pair.partition("-")[::2] for pair in self.pairs]
+
     def direction(self, source: str | None, target: str | None) -> tuple[str, str]:
         """The source and the target. Either may be left out where only one is possible."""
-        pairs = [pair.partition("-")[::2] for pair in self.pairs]
-        if target is None:
+        pairs = self.directions
+        known_sources = self.tags.langs if self.tags else [a for a, _ in pairs]
+        source = source and self._among("source", source, known_sources)
+        target = target and self._among("target", target, self.targets)
+        if not target:
             from_source = [b for a, b in pairs if a == source]
             target = _only("target", from_source or [b for _, b in pairs])
-        else:
-            _require_among("target", target, self.targets)
-        if source is None:
+        if not source:
             sources = [a for a, b in pairs if b == target] or [a for a, _ in pairs]
             tagged = self.tags and self.tags.encoder_langtok == "src"
             source = _only("source", sources if tagged else sources[:1])
-        else:
-            _require_among(
-                "source", source, self.tags.langs if self.tags else [a for a, _ in pairs]
-            )
         return source, target
+
+    def _among(self, side: str, language: str, choices: Sequence[str] | None) -> str:
+        if not choices or language in choices:
+            return language
+        if (respelt := language.replace("-", "_")) in choices:
+            return respelt
+        if self.tags is None and PLACEHOLDERS & {language, *choices}:
+            return language
+        raise SettingError(
+            f"the model has no {side} language {language}; --{side}-lang can be {', '.join(choices)}."
+        )
 
 
 def _names(value: Any) -> tuple[str, ...]:
@@ -99,10 +135,3 @@ def _only(side: str, choices: list[str]) -> str:
     if len(unique := dict.fromkeys(choices)) != 1:
         raise SettingError(f"give --{side}-lang ({side}_lang in Python): {' or '.join(unique)}.")
     return choices[0]
-
-
-def _require_among(side: str, language: str, choices: Sequence[str] | None) -> None:
-    if choices and language not in choices and not PLACEHOLDERS & {language, *choices}:
-        raise SettingError(
-            f"the model has no {side} language {language}; --{side}-lang can be {', '.join(choices)}."
-        )

@@ -23,7 +23,6 @@ SPECIAL_PIECES: dict[str, Any] = {
 }
 BYTES = 256
 BYTE_PIECES = re.compile(r"(?<!\S)<0x[0-9A-F]{2}>(?: <0x[0-9A-F]{2}>)*(?!\S)")
-SAMPLED_SENTENCES = 5_000_000
 LONGEST_SENTENCE_BYTES = 2**14
 
 
@@ -64,7 +63,6 @@ class Tokeniser:
                 byte_fallback=True,
                 character_coverage=1.0,
                 normalization_rule_name="identity",
-                input_sentence_size=SAMPLED_SENTENCES,
                 max_sentence_length=LONGEST_SENTENCE_BYTES,
                 minloglevel=2,
                 **SPECIAL_PIECES,
@@ -91,6 +89,10 @@ class Tokeniser:
     @cached_property
     def processor(self) -> sentencepiece.SentencePieceProcessor:
         return sentencepiece.SentencePieceProcessor(model_proto=self.model)
+
+    @cached_property
+    def pieces(self) -> tuple[str, ...]:
+        return tuple(self.processor.id_to_piece(list(range(len(self.processor)))))
 
     def encode(self, lines: list[str], **options: Any) -> list[list[Any]]:
         """Raw lines -> the ids of their pieces, or what SentencePiece's `options` ask for."""

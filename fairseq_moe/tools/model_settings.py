@@ -5,23 +5,19 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-import torch
 from fairseq import options
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from omegaconf import OmegaConf
 
 from fairseq_moe.checkpoints.data_paths import named_files
-from fairseq_moe.checkpoints.file import Checkpoint, require_same_shapes
-from fairseq_moe.checkpoints.fitting import fit_to
+from fairseq_moe.checkpoints.file import Checkpoint
+from fairseq_moe.checkpoints.loading import skeleton_for
 from fairseq_moe.errors import InputError
+from fairseq_moe.flags.declared import Flags
 from fairseq_moe.plugin import criterion
 from fairseq_moe.plugin.config.containers import flat_flags
 from fairseq_moe.plugin.config.families import OUR_KEYS, family_of
-from fairseq_moe.plugin.config.flags import Flags
 from fairseq_moe.plugin.config.task_flags import MULTILINGUAL
-from fairseq_moe.plugin.config.typed import Vocabulary, read_config
-from fairseq_moe.transformer.config import TransformerConfig
-from fairseq_moe.transformer.model import Transformer
 
 TASK_KEYS = (
     "source_lang", "target_lang", "max_source_positions", "max_target_positions", "truncate_source",
@@ -69,23 +65,9 @@ def complete_flags(checkpoint: Checkpoint, flags: Flags | None = None) -> Flags:
     return LENGTH_LIMITS | complete | {f"{side}_embed_path": None for side in family.sides}
 
 
-def config_of(checkpoint: Checkpoint, flags: Flags | None, origin: Path) -> TransformerConfig:
-    family, weights = family_of(checkpoint), checkpoint.weights
-    if any(f"{side}.embed_tokens.weight" not in weights for side in family.sides):
-        raise InputError(f"{origin} is neither a transformer for translation nor a language model.")
-    sizes = {side: len(weights[f"{side}.embed_tokens.weight"]) for side in family.sides}
-    output = weights.get("decoder.output_projection.weight", weights["decoder.embed_tokens.weight"])
-    vocabulary = Vocabulary(sizes | {"output": len(output)})
-    return read_config(complete_flags(checkpoint, flags), family, vocabulary)
-
-
 def require_weights_for(checkpoint: Checkpoint, flags: Flags, origin: Path) -> None:
     """It also brings the weights into the shape that our model expects."""
-    with torch.device("meta"):
-        skeleton = Transformer(config_of(checkpoint, flags, origin))
-    fit_to(skeleton, checkpoint.weights)
-    name = family_of(checkpoint).name
-    require_same_shapes(checkpoint.weights, skeleton.state_dict(), origin, name)
+    skeleton_for(checkpoint, complete_flags(checkpoint, flags), origin)
 
 
 def as_moe_checkpoint(source: Checkpoint, flags: Flags, origin: Path) -> Checkpoint:

@@ -50,7 +50,7 @@ def require_no_input(target: Path, inputs: Iterable[Path]) -> None:
 
 
 def _require_replaceable(target: Path, force: bool, folder: bool) -> None:
-    if target.is_dir() != folder:
+    if not (target.is_dir() if folder else target.is_file()):
         raise InputError(
             f"{target} is not a {'folder' if folder else 'file'}; choose another output."
         )

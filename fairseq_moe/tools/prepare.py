@@ -1,19 +1,34 @@
 """`fairseq-moe prepare`."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from fairseq.data.indexed_dataset import make_builder
 from tqdm import tqdm
 
+from fairseq_moe.checkpoints.file import Checkpoint
 from fairseq_moe.errors import SettingError
-from fairseq_moe.text.dictionaries import write_dictionary
-from fairseq_moe.text.parallel import ParallelText, sentences
+from fairseq_moe.text.coding import EOS, Coder
+from fairseq_moe.text.dictionaries import Symbols, write_dictionary
+from fairseq_moe.text.languages import Pair
+from fairseq_moe.text.parallel import ParallelText, balanced_lines, count_lines
 from fairseq_moe.text.pieces import PIECES_FILE, Tokeniser
 from fairseq_moe.tools.output import new_output
+from fairseq_moe.translator import coders_of
+
+VOCABULARY_SIZE = 8000
+
+
+class Prepared(NamedTuple):
+    longest: int
+    """The tokens in a validation or test sentence, which fairseq must not skip."""
+    multilingual: bool
 
 
 class Counts(NamedTuple):
@@ -24,64 +39,113 @@ class Counts(NamedTuple):
 
 
 def prepare(
-    source_lang: str,
-    target_langs: list[str],
+    pairs: list[Pair],
     prefixes: dict[str, str],
     destdir: Path,
-    vocab_size: int = 8000,
+    vocab_size: int | None = None,
+    model: Path | None = None,
     force: bool = False,
-) -> int:
-    """`prefixes` gives the files of "train", and optionally of "valid" and "test".
-
-    Returns the tokens in the longest sentence of the last two, which fairseq must not skip.
-    """
-    languages = [source_lang, *target_langs]
-    if len(set(languages)) < len(languages) or not all(
-        name.replace("_", "").isalnum() for name in languages
-    ):
+) -> Prepared:
+    """`prefixes` gives the files of "train", "valid" and "test". `model` lends its vocabulary."""
+    for source, _ in (pair for pair in pairs if pair[0] == pair[1]):
+        raise SettingError(f"{source} is both the source and the target; give two languages.")
+    if model and vocab_size is not None:
+        raise SettingError("--model brings its vocabulary; drop --vocab-size.")
+    if not (prefixes if model else "train" in prefixes):
         raise SettingError(
-            "--source-lang and --target-lang must differ, and hold only letters, digits and _."
+            "give --trainpref, or with --model any of it, --validpref and --testpref."
         )
+    coders = _coders_of_model(model, pairs) if model else None
+    count = cache(count_lines)  # Multi-way files serve several pairs.
     texts = {
-        (split, target): ParallelText.find(prefix, source_lang, target)
+        (split, pair): ParallelText.find(prefix, *pair, count)
         for split, prefix in prefixes.items()
-        for target in target_langs
+        for pair in pairs
     }
-    files: dict[str, dict[Path, None]] = {split: {} for split in prefixes}
-    for (split, _), text in texts.items():
-        files[split] |= dict.fromkeys((text.source, text.target))
-    inputs, longest = [path for paths in files.values() for path in paths], 0
+    inputs = [path for text in texts.values() for path in (text.source, text.target, model) if path]
     with new_output(destdir, force, *inputs, folder_of=("*.idx", "dict.*.txt")) as draft:
-        lines = (line for file in files["train"] for line in sentences(file) if line)
-        tokeniser = Tokeniser.learn(lines, vocab_size)
-        (draft / PIECES_FILE).write_bytes(tokeniser.model)
-        symbols = tuple(map(tokeniser.processor.id_to_piece, range(len(tokeniser.processor))))
-        for language in languages:
+        training = {pair: text for (split, pair), text in texts.items() if split == "train"}
+        coders = coders or _learn(
+            training, count, VOCABULARY_SIZE if vocab_size is None else vocab_size
+        )
+        (draft / PIECES_FILE).write_bytes(coders[0].tokeniser.model)
+        for language, symbols in _dictionaries(pairs, coders).items():
             write_dictionary(symbols, draft / f"dict.{language}.txt")
-        for (split, target), text in texts.items():
-            name = f"{split}.{source_lang}-{target}"
-            stems = [f"{draft / name}.{language}" for language in (source_lang, target)]
-            counts = _binarise(tqdm(text, name, disable=None), tokeniser, stems, split == "train")
-            dropped = f", after dropping {counts.dropped:,} with an empty side"
-            print(f"{name}: {counts.kept:,} pairs{dropped if counts.dropped else ''}")
-            if split != "train":
-                longest = max(longest, counts.longest)
+        return Prepared(_binarise_all(texts, coders, draft), len(pairs) > 1 or bool(coders[0].tags))
+
+
+def _coders_of_model(path: Path, pairs: list[Pair]) -> tuple[Coder, Coder]:
+    checkpoint = Checkpoint.read(path)
+    coders, tags = coders_of(checkpoint), checkpoint.card.languages.tags
+    if tags is None and len(pairs) > 1:
+        raise SettingError(f"{path} has no language tags, so it takes one pair at a time.")
+    langs = (tags and tags.langs) or ()
+    for language in (name for pair in pairs for name in pair if langs and name not in langs):
+        raise SettingError(f"{path} has no language {language}; it has {', '.join(langs)}.")
+    return coders
+
+
+def _learn(
+    texts: dict[Pair, ParallelText], count: Callable[[Path], int], size: int
+) -> tuple[Coder, Coder]:
+    files: dict[str, dict[Path, int]] = defaultdict(dict)
+    for pair, text in texts.items():
+        for language, path in zip(pair, (text.source, text.target), strict=True):
+            files[language][path] = count(path)
+    tokeniser = Tokeniser.learn(balanced_lines(files), size)
+    coder = Coder(tokeniser, tokeniser.pieces)
+    return coder, coder
+
+
+def _dictionaries(pairs: list[Pair], coders: tuple[Coder, Coder]) -> dict[str, Symbols]:
+    found: dict[str, Symbols] = {}
+    for pair in pairs:
+        for language, coder in zip(pair, coders, strict=True):
+            if found.setdefault(language, coder.symbols) != coder.symbols:
+                raise SettingError(
+                    f"the model has a dictionary for each side, so {language} cannot be on both."
+                )
+    return found
+
+
+def _binarise_all(
+    texts: dict[tuple[str, Pair], ParallelText], coders: tuple[Coder, Coder], folder: Path
+) -> int:
+    written: set[tuple[str, Path, Path]] = set()
+    longest = 0
+    for (split, pair), text in texts.items():
+        name = f"{split}.{'-'.join(pair)}"
+        if (split, text.target, text.source) in written:
+            continue  # fairseq reads those files the other way round.
+        written.add((split, text.source, text.target))
+        stems = [f"{folder / name}.{language}" for language in pair]
+        counts = _binarise(tqdm(text, name, disable=None), coders, stems, split == "train")
+        dropped = f", after dropping {counts.dropped:,} with an empty side"
+        print(f"{name}: {counts.kept:,} pairs{dropped if counts.dropped else ''}")
+        if split != "train":
+            longest = max(longest, counts.longest)
     return longest
 
 
 def _binarise(
-    pairs: Iterable[tuple[str, str]], tokeniser: Tokeniser, stems: list[str], drop_empty: bool
+    pairs: Iterable[tuple[str, str]],
+    coders: tuple[Coder, Coder],
+    stems: list[str],
+    drop_empty: bool,
 ) -> Counts:
-    builders = [make_builder(f"{stem}.bin", "mmap", len(tokeniser.processor)) for stem in stems]
+    builders = [
+        make_builder(f"{stem}.bin", "mmap", len(coder.symbols))
+        for stem, coder in zip(stems, coders, strict=True)
+    ]
     kept = dropped = longest = 0
     remaining = iter(pairs)
     while chunk := list(islice(remaining, 10_000)):
         usable = [pair for pair in chunk if all(pair) or not drop_empty]
         kept, dropped = kept + len(usable), dropped + len(chunk) - len(usable)
         for side, builder in enumerate(builders):
-            for ids in tokeniser.encode([pair[side] for pair in usable], add_eos=True):
-                builder.add_item(torch.tensor(ids))
-                longest = max(longest, len(ids))
+            for ids in coders[side].encode([pair[side] for pair in usable]):
+                builder.add_item(torch.from_numpy(np.array([*ids, EOS])))
+                longest = max(longest, len(ids) + 1)
     for stem, builder in zip(stems, builders, strict=True):
         builder.finalize(f"{stem}.idx")
     return Counts(kept, dropped, longest)

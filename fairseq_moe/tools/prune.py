@@ -7,12 +7,13 @@ from pathlib import Path
 from tqdm import tqdm
 
 from fairseq_moe.checkpoints.edits import keep_experts, undo_renormalisation
+from fairseq_moe.checkpoints.loading import config_of
 from fairseq_moe.checkpoints.selection import TokenSample
 from fairseq_moe.errors import SettingError
 from fairseq_moe.moe import MoEConfig
 from fairseq_moe.tools.inputs import inputs_of
 from fairseq_moe.tools.inspection import complete_card, records
-from fairseq_moe.tools.model_settings import config_of, read_moe
+from fairseq_moe.tools.model_settings import complete_flags, read_moe
 from fairseq_moe.tools.output import new_output
 
 
@@ -28,7 +29,7 @@ def prune(
     """Keep, in each layer, the experts that best preserve its outputs on the data."""
     with new_output(output, force, *inputs_of([checkpoint], data)) as draft:
         model = read_moe(checkpoint)
-        moe = config_of(model, None, checkpoint).moe
+        moe = config_of(model, complete_flags(model), checkpoint).moe
         _require_prunable(moe, keep)
         complete_card(model, data)
         samples: dict[str, TokenSample] = defaultdict(TokenSample)

@@ -8,6 +8,7 @@ import torch
 
 from fairseq_moe.checkpoints.edits import upcycle_layer
 from fairseq_moe.checkpoints.file import Checkpoint
+from fairseq_moe.checkpoints.loading import config_of
 from fairseq_moe.errors import InputError, SettingError, flag
 from fairseq_moe.moe import MoELayer
 from fairseq_moe.text.languages import Tags
@@ -15,7 +16,7 @@ from fairseq_moe.tools.inputs import inputs_of
 from fairseq_moe.tools.inspection import complete_card
 from fairseq_moe.tools.model_settings import (
     as_moe_checkpoint,
-    config_of,
+    complete_flags,
     require_weights_for,
     stock_flags,
 )
@@ -52,7 +53,7 @@ def upcycle(
         _require_usable(moe_settings, dense.card.languages.tags)
         require_weights_for(dense, stock_flags(dense) | {"moe_freq": 0}, checkpoint)
         flags = stock_flags(dense) | moe_settings
-        config = config_of(dense, flags, checkpoint)
+        config = config_of(dense, complete_flags(dense, flags), checkpoint)
         moe, activation = config.moe, build_activation(config.activation, 0)
         for side, stack in config.stacks.items():
             for index in stack.moe_layers:

@@ -66,4 +66,9 @@ def test_the_demo_does_not_write_into_an_existing_folder(tmp_path):
 def test_the_demo_reaches_90_bleu_without_an_environment(tmp_path):
     output = output_of(BIN / "fairseq-moe", "demo", cwd=tmp_path, env={})
     assert float(output.splitlines()[-1].removeprefix("BLEU = ")) >= 90
-    assert re.findall(r"^\$ fairseq-(\w+)", output, re.M) == ["preprocess", "train", "generate"]
+    assert re.findall(r"^\$ fairseq-(?:moe )?(\w+)", output, re.M) == [
+        "prepare",
+        "train",
+        "pack",
+        "translate",
+    ]

@@ -10,7 +10,7 @@ import pytest
 import torch
 from fairseq.utils import move_to_cuda
 
-from fairseq_moe import MoEConfig, MoELayer, balance_loss
+from fairseq_moe import MoEConfig, MoELayer, Translator, balance_loss
 from fairseq_moe.kernels import hardware
 from fairseq_moe.kernels.vocabulary_loss import vocabulary_loss
 from tests.support.commands import generate, train, training_flags
@@ -144,3 +144,11 @@ def test_the_vocabulary_s_gradient_does_not_overflow_before_it_is_scaled():
     target = torch.zeros(len(features), dtype=torch.int64, device="cuda")
     (vocabulary_loss(features, weight, target, 0, False).loss / 64).backward()
     assert weight.grad[0, 0].item() == pytest.approx(-16384 * 30 / 64, rel=0.01)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_the_translator_agrees_with_the_cpu(prepared, multilingual, precision):
+    lines = (prepared.parent / "test.en").read_text().splitlines()
+    on_gpu, on_cpu = Translator(multilingual, precision), Translator(multilingual, device="cpu")
+    pairs = zip(*(each.translate(lines, "en", "de") for each in (on_gpu, on_cpu)), strict=True)
+    assert on_gpu.device.type == "cuda" and sum(a == b for a, b in pairs) > len(lines) / 2

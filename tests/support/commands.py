@@ -47,6 +47,11 @@ class Result:
         ]
         return [json.loads(line[line.index("{") :]) for line in lines]
 
+    @property
+    def json(self):
+        """What a command has printed after its warnings."""
+        return json.loads(self.output[self.output.index("{\n") :])
+
     def series(self, key="loss"):
         return [float(log[key]) for log in self.logs("train_inner") if key in log]
 

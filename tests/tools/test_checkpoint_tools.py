@@ -106,10 +106,12 @@ def test_prune_removes_an_unused_expert_and_the_report_flags_it(data, trained, t
         2 * (len(words) + 24),
         [2],
     )
-    assert {token for tokens in encoder["characteristic_tokens"] for token in tokens} <= {
-        *words,
-        "</s>",
-    }
+    shown, marks = (
+        {token for tokens in encoder[f"characteristic_{kind}"] for token in tokens}
+        for kind in ("tokens", "marks")
+    )
+    assert shown and shown <= set(filter(str.isalpha, words))
+    assert "</s>" in marks and not any(map(str.isalpha, marks))
     assert "2 of 8 experts are unused" in page and f"{encoder['entropy']:.2f}" in page
     assert not re.search(r'(src|href)="(?!data:)', page)
 

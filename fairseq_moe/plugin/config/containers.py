@@ -5,21 +5,16 @@ from typing import Any
 
 from omegaconf import OmegaConf, open_dict
 
-from fairseq_moe.plugin.config.flags import Flags
-from fairseq_moe.settings import SIDES
-
-GROUPS = (*SIDES, "quant_noise")
+from fairseq_moe.flags.declared import GROUPS, Flags, flattened
 
 
 def flat_flags(settings: Any) -> Flags:
-    """A copy. In a recipe, null means that a flag is not given."""
+    """A copy."""
     if isinstance(settings, Namespace):
         return dict(vars(settings))
     resolve = OmegaConf.is_config(settings)
     flags: Any = OmegaConf.to_container(settings, resolve=True) if resolve else dict(settings)
-    for group in GROUPS:
-        flags |= {f"{group}_{key}": value for key, value in (flags.pop(group, None) or {}).items()}
-    return {key: value for key, value in flags.items() if value is not None}
+    return flattened(flags)
 
 
 def store(settings: Any, flags: Flags) -> None:

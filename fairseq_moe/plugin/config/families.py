@@ -13,44 +13,26 @@ from fairseq.models.transformer_lm import TransformerLanguageModelConfig
 
 from fairseq_moe.checkpoints.file import Checkpoint
 from fairseq_moe.errors import SettingError
+from fairseq_moe.flags.declared import FLAGS, Flags, add_flags
+from fairseq_moe.flags.fork import FORK_FLAGS, add_fork_flags
+from fairseq_moe.flags.typed import UNSUPPORTED, architecture
 from fairseq_moe.plugin.config.containers import flat_flags, store
-from fairseq_moe.plugin.config.flags import FLAGS, Flags, add_flags
-from fairseq_moe.plugin.config.fork_flags import FORK_FLAGS, add_fork_flags
 from fairseq_moe.settings import SIDES
 from fairseq_moe.transformer.activations import ACTIVATIONS
 
-# Stock flags that our models do not implement.
-UNSUPPORTED = (
-    "adaptive_input",
-    "adaptive_softmax_cutoff",
-    "adaptive_softmax_dropout",
-    "base_layers",
-    "char_inputs",
-    "character_embeddings",
-    "cross_self_attention",
-    "decoder_xformers_att_config",
-    "encoder_xformers_att_config",
-    "merge_src_tgt_embed",
-    "no_cross_attention",
-    "quant_noise_pq",
-    "quant_noise_scalar",
-    "scale_attn",
-    "scale_fc",
-    "scale_heads",
-    "scale_resids",
-    "tie_adaptive_proj",
-    "tie_adaptive_weights",
-)
 # The last is no flag: only a migrated checkpoint has it.
 OUR_KEYS = {*FLAGS, *FORK_FLAGS, "moe_no_sinusoids"}
 
 
 @dataclass(frozen=True)
 class Family:
-    name: str
     sides: tuple[str, ...]
     add_stock_flags: Callable[[Any], None]
     fill_stock_defaults: Callable[[Namespace], None]
+
+    @property
+    def name(self) -> str:
+        return architecture(self.sides)
 
     def add_flags(self, parser: Any) -> None:
         self.add_stock_flags(parser)
@@ -108,10 +90,8 @@ def _fill_language_model_defaults(args: Namespace) -> None:
             vars(args).setdefault(name, value)
 
 
-TRANSLATION = Family("moe_transformer", SIDES, TransformerModel.add_args, base_architecture)
-LANGUAGE_MODEL = Family(
-    "moe_transformer_lm", ("decoder",), _add_language_model_flags, _fill_language_model_defaults
-)
+TRANSLATION = Family(SIDES, TransformerModel.add_args, base_architecture)
+LANGUAGE_MODEL = Family(("decoder",), _add_language_model_flags, _fill_language_model_defaults)
 
 
 def family_of(checkpoint: Checkpoint) -> Family:

@@ -5,13 +5,13 @@ from typing import Any
 
 from fairseq_moe.checkpoints.file import Checkpoint
 from fairseq_moe.errors import SettingError, flag
+from fairseq_moe.flags.declared import FLAGS, Flags, of_scope
+from fairseq_moe.flags.fork import FORK_FLAGS
+from fairseq_moe.flags.placement import layer_numbers, moe_layers, placement_key
+from fairseq_moe.flags.typed import LENGTH_LIMITS, max_length
 from fairseq_moe.moe.config import ROUTERS
 from fairseq_moe.plugin.config.containers import flat_flags
 from fairseq_moe.plugin.config.families import OUR_KEYS, Family, family_of
-from fairseq_moe.plugin.config.flags import FLAGS, Flags
-from fairseq_moe.plugin.config.fork_flags import FORK_FLAGS
-from fairseq_moe.plugin.config.placement import layer_numbers, moe_layers, placement_key
-from fairseq_moe.plugin.config.typed import LENGTH_LIMITS, max_length
 from fairseq_moe.settings import SIDES
 
 logger = logging.getLogger(__name__)
@@ -21,20 +21,16 @@ def _of_each_side(*names: str) -> list[str]:
     return [f"{side}_{name}" for side in SIDES for name in names]
 
 
-def _of_scope(scope: str) -> list[str]:
-    return [name for name, declared in FLAGS.items() if declared.metadata.get("scope") == scope]
-
-
 # Each run chooses these for itself.
 OF_THE_RUN = {
-    *_of_scope("run"),
+    *of_scope("run"),
     *("checkpoint_activations", "offload_activations", "min_params_to_wrap", "export", "_name"),
     *_of_each_side("embed_path", "layers_to_keep"),
     *FORK_FLAGS,
 }
 # Trained weights mean the same under any value of these.
 ADJUSTABLE = {
-    *_of_scope("adjustable"),
+    *of_scope("adjustable"),
     *("dropout", "attention_dropout", "activation_dropout", "relu_dropout"),
     *("quant_noise_pq", "quant_noise_pq_block_size", "quant_noise_scalar"),
     *_of_each_side("layerdrop"),

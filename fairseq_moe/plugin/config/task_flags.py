@@ -15,8 +15,8 @@ from fairseq_moe.checkpoints.card import Card
 from fairseq_moe.checkpoints.data_paths import DICTIONARY_FLAGS, named_files
 from fairseq_moe.checkpoints.file import Checkpoint
 from fairseq_moe.errors import InputError, SettingError, flag
+from fairseq_moe.flags.declared import Flags
 from fairseq_moe.plugin.cards import data_folders
-from fairseq_moe.plugin.config.flags import Flags
 from fairseq_moe.text.languages import Languages, Tags
 
 MULTILINGUAL = "translation_multi_simple_epoch"

@@ -9,7 +9,8 @@ from fairseq.sequence_generator import EnsembleModel
 from fairseq.tasks import FairseqTask
 
 from fairseq_moe.compat.patching import Function, around
-from fairseq_moe.plugin.generator import MoEAlignmentGenerator, MoEGenerator, not_a_number
+from fairseq_moe.errors import not_a_number
+from fairseq_moe.plugin.generator import MoEAlignmentGenerator, MoEGenerator
 from fairseq_moe.plugin.hub import Hub, OwnPieces
 from fairseq_moe.plugin.language_model import MoELanguageModel
 from fairseq_moe.plugin.model import is_ours

@@ -39,6 +39,8 @@ def _check_before_training(
             raise SettingError(
                 "--moe-compile does not work with --ddp-backend fully_sharded; drop one."
             )
+    if cfg.checkpoint.best_checkpoint_metric.startswith("bleu") and is_ours(model):
+        cfg.checkpoint.maximize_best_checkpoint_metric = True  # Nobody wants the worst.
     if groups_of(model):
         check_sharding(cfg)
     init(trainer, cfg, task, model, criterion, *rest)

@@ -4,9 +4,9 @@ import shutil
 import pytest
 
 from fairseq_moe.errors import InputError, SettingError, flag
+from fairseq_moe.flags.declared import FLAGS
+from fairseq_moe.flags.fork import FORK_FLAGS
 from fairseq_moe.plugin import MoETransformerModel
-from fairseq_moe.plugin.config.flags import FLAGS
-from fairseq_moe.plugin.config.fork_flags import FORK_FLAGS
 from fairseq_moe.plugin.criterion import MoECriterionConfig
 from tests.support.commands import LM_ARCH, ROOT, STOCK, USER_DIR, error_of, generate, run, train
 from tests.support.models import build

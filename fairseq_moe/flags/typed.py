@@ -4,14 +4,35 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from fairseq_moe.errors import SettingError, flag, require_choice
+from fairseq_moe.flags.declared import Flags, ModelFlags, read_flags
+from fairseq_moe.flags.fork import check_fork_flags
+from fairseq_moe.flags.placement import kept_layers, moe_layers, refuse_idle_frequencies
 from fairseq_moe.moe import MoEConfig
-from fairseq_moe.plugin.config.families import UNSUPPORTED, Family
-from fairseq_moe.plugin.config.flags import Flags, ModelFlags, read_flags
-from fairseq_moe.plugin.config.fork_flags import check_fork_flags
-from fairseq_moe.plugin.config.placement import kept_layers, moe_layers, refuse_idle_frequencies
 from fairseq_moe.transformer.activations import ACTIVATIONS
 from fairseq_moe.transformer.config import StackConfig, TransformerConfig
 
+# Stock flags that our models do not implement.
+UNSUPPORTED = (
+    "adaptive_input",
+    "adaptive_softmax_cutoff",
+    "adaptive_softmax_dropout",
+    "base_layers",
+    "char_inputs",
+    "character_embeddings",
+    "cross_self_attention",
+    "decoder_xformers_att_config",
+    "encoder_xformers_att_config",
+    "merge_src_tgt_embed",
+    "no_cross_attention",
+    "quant_noise_pq",
+    "quant_noise_scalar",
+    "scale_attn",
+    "scale_fc",
+    "scale_heads",
+    "scale_resids",
+    "tie_adaptive_proj",
+    "tie_adaptive_weights",
+)
 LENGTH_LIMITS = {"encoder": "max_source_positions", "decoder": "max_target_positions"}
 
 
@@ -23,14 +44,18 @@ class Vocabulary(NamedTuple):
     language_tags: Mapping[str, tuple[int, ...]] = {}
 
 
-def read_config(flags: Flags, family: Family, vocabulary: Vocabulary) -> TransformerConfig:
+def architecture(sides: tuple[str, ...]) -> str:
+    return "moe_transformer" if "encoder" in sides else "moe_transformer_lm"
+
+
+def read_config(flags: Flags, sides: tuple[str, ...], vocabulary: Vocabulary) -> TransformerConfig:
     """`flags` have their defaults already."""
-    _refuse_unsupported(flags, family)
+    _refuse_unsupported(flags, sides)
     moe = read_flags(MoEConfig, flags, "moe_")
     if read_flags(ModelFlags, flags).moe_top1_expert and moe.top_k != 1:
         raise SettingError(f"--moe-top1-expert contradicts --moe-top-k {moe.top_k}; drop one.")
-    refuse_idle_frequencies(flags, family.sides)
-    stacks = {side: _stack(flags, side, family, vocabulary) for side in family.sides}
+    refuse_idle_frequencies(flags, sides)
+    stacks = {side: _stack(flags, side, sides, vocabulary) for side in sides}
     config = TransformerConfig(
         encoder=stacks.get("encoder"),
         decoder=stacks["decoder"],
@@ -62,7 +87,7 @@ def _shared_embeddings(flags: Flags) -> Literal["none", "decoder", "all"]:
     return "decoder" if flags["share_decoder_input_output_embed"] else "none"
 
 
-def _stack(flags: Flags, side: str, family: Family, vocabulary: Vocabulary) -> StackConfig:
+def _stack(flags: Flags, side: str, sides: tuple[str, ...], vocabulary: Vocabulary) -> StackConfig:
     own = {key.removeprefix(f"{side}_"): flags[key] for key in flags if key.startswith(f"{side}_")}
     width, heads = own["embed_dim"], own["attention_heads"]
     if heads < 1 or width % heads:
@@ -77,7 +102,7 @@ def _stack(flags: Flags, side: str, family: Family, vocabulary: Vocabulary) -> S
     return StackConfig(
         vocabulary_size=vocabulary.sizes[side],
         # Of the stock models, only the language model reads --decoder-input-dim.
-        embedding_dim=width if "encoder" in family.sides else own["input_dim"],
+        embedding_dim=width if "encoder" in sides else own["input_dim"],
         model_dim=width,
         hidden_dim=own["ffn_embed_dim"],
         expert_hidden_dim=flags["moe_expert_ffn_dim"] or own["ffn_embed_dim"],
@@ -94,14 +119,14 @@ def _stack(flags: Flags, side: str, family: Family, vocabulary: Vocabulary) -> S
     )
 
 
-def _refuse_unsupported(flags: Flags, family: Family) -> None:
+def _refuse_unsupported(flags: Flags, sides: tuple[str, ...]) -> None:
     given = [name for name in UNSUPPORTED if flags.get(name)]
-    if "encoder" not in family.sides:
+    if "encoder" not in sides:
         given += [
             key for key in ("encoder_moe_freq", "encoder_moe_layers") if flags[key] is not None
         ]
     for name in given:
-        raise SettingError(f"{family.name} does not support {flag(name)}; drop that flag.")
+        raise SettingError(f"{architecture(sides)} does not support {flag(name)}; drop that flag.")
     require_choice("activation_fn", str(flags["activation_fn"]), ACTIVATIONS)
     check_fork_flags(flags)
 

@@ -6,10 +6,11 @@ from typing import Any, get_args
 
 from fairseq_moe.errors import SettingError, flag
 from fairseq_moe.moe.config import MoEConfig
-from fairseq_moe.settings import check_limits, setting, setting_name
+from fairseq_moe.settings import SIDES, check_limits, setting, setting_name
 
 Flags = dict[str, Any]
 """Settings by their flat names, such as "encoder_layers"."""
+GROUPS = (*SIDES, "quant_noise")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,18 @@ FLAGS: dict[str, Field] = {
     **{setting_name(declared, "moe_"): declared for declared in fields(MoEConfig)},
     **{declared.name: declared for declared in fields(ModelFlags)},
 }
+
+
+def flattened(settings: dict[str, Any]) -> Flags:
+    """A recipe may have its flags in groups, and null means that a flag is not given."""
+    flags = dict(settings)
+    for group in GROUPS:
+        flags |= {f"{group}_{key}": value for key, value in (flags.pop(group, None) or {}).items()}
+    return {key: value for key, value in flags.items() if value is not None}
+
+
+def of_scope(scope: str) -> list[str]:
+    return [name for name, declared in FLAGS.items() if declared.metadata.get("scope") == scope]
 
 
 def value_type(declared: Field) -> Any:

@@ -3,8 +3,6 @@
 from argparse import SUPPRESS, ArgumentParser
 from typing import Any, NamedTuple
 
-from fairseq.criterions import FairseqCriterion, register_criterion
-
 from fairseq_moe.errors import SettingError, flag
 
 
@@ -44,17 +42,3 @@ def check_fork_flags(flags: dict[str, Any]) -> None:
     for name, (accepted, advice) in FORK_FLAGS.items():
         if advice and flags.get(name, accepted) != accepted:
             raise SettingError(f"{flag(name)} of Meta's fork is not supported like this; {advice}.")
-
-
-@register_criterion("moe_cross_entropy")
-class ForkCrossEntropy(FairseqCriterion):
-    @classmethod
-    def add_args(cls, parser: ArgumentParser) -> None:
-        cls.build_criterion(None, None)
-
-    @classmethod
-    def build_criterion(cls, cfg: Any, task: Any) -> None:
-        raise SettingError(
-            "--criterion moe_cross_entropy of Meta's fork is not supported; "
-            "use moe_label_smoothed_cross_entropy, which does not smooth by default."
-        )

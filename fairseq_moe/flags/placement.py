@@ -3,7 +3,7 @@
 from typing import Any
 
 from fairseq_moe.errors import SettingError, flag
-from fairseq_moe.plugin.config.flags import Flags
+from fairseq_moe.flags.declared import Flags
 
 
 def placement_key(flags: Flags, side: str) -> str:

@@ -1,0 +1,3 @@
+from fairseq_moe.cli.main import main
+
+main()

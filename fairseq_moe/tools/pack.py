@@ -1,0 +1,45 @@
+"""`fairseq-moe pack`."""
+
+from pathlib import Path, PurePath
+
+from fairseq_moe.checkpoints.data_paths import FILE_FLAGS
+from fairseq_moe.checkpoints.file import Checkpoint
+from fairseq_moe.checkpoints.loading import model_flags
+from fairseq_moe.checkpoints.precision import stored_in
+from fairseq_moe.errors import InputError
+from fairseq_moe.flags.declared import FLAGS
+from fairseq_moe.tools.inputs import inputs_of
+from fairseq_moe.tools.inspection import complete_card
+from fairseq_moe.tools.model_settings import as_moe_checkpoint, stock_flags
+from fairseq_moe.tools.output import new_output
+
+
+def pack(
+    checkpoint: Path,
+    output: Path,
+    precision: str | None = None,
+    data: Path | None = None,
+    force: bool = False,
+) -> None:
+    """The model and its card, without the state, the settings and the paths of its training."""
+    with new_output(output, force, *inputs_of([checkpoint], data)) as draft:
+        source = Checkpoint.read(checkpoint)
+        flags = model_flags(source)
+        complete_card(source, data)
+        if source.card.dictionaries is None:
+            raise InputError(f"{checkpoint} does not hold its dictionaries; give --data.")
+        flags = stock_flags(source) | {name: flags[name] for name in FLAGS}
+        packed = as_moe_checkpoint(source, flags, checkpoint)
+        _forget_paths(packed)
+        if precision:
+            packed.weights = stored_in(packed.weights, precision)
+        packed.write(draft)
+    sizes = (f"{path.stat().st_size / 1e6:,.1f} MB" for path in (output, checkpoint))
+    print("{}: {}, from {}".format(output, *sizes))
+
+
+def _forget_paths(checkpoint: Checkpoint) -> None:
+    """A file's name is enough to find it in a data folder."""
+    task = checkpoint.settings("task")
+    task |= {name: PurePath(task[name]).name for name in FILE_FLAGS if task.get(name)}
+    task["data"] = "."

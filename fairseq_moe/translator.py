@@ -1,0 +1,182 @@
+"""Raw text in and raw text out, from a model file alone. It imports no fairseq."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable
+from os import PathLike
+from pathlib import Path
+from threading import Lock
+from typing import overload
+
+import torch
+
+from fairseq_moe.checkpoints.file import Checkpoint
+from fairseq_moe.checkpoints.loading import load_model
+from fairseq_moe.checkpoints.precision import DTYPES
+from fairseq_moe.errors import InputError, SettingError, require_choice
+from fairseq_moe.kernels.dtypes import no_autocast
+from fairseq_moe.search.batches import Request, batches, translate_batch
+from fairseq_moe.settings import PRECISIONS
+from fairseq_moe.text.codes import join_sentences, split_sentences
+from fairseq_moe.text.coding import Coder, Markers
+from fairseq_moe.text.lines import checked
+from fairseq_moe.transformer.inference import prepare_for_decoding
+
+LONGEST_LINE = 1_000_000
+WIDEST_BEAM = 256
+PART = 100  # Pieces in each part of a sentence that is too long for the model.
+
+logger = logging.getLogger(__name__)
+
+
+class Translator:
+    """Several threads may call one. They take turns, a batch at a time."""
+
+    def __init__(
+        self,
+        path: str | PathLike,
+        precision: str = "fp32",
+        device: str | torch.device | None = None,
+    ) -> None:
+        """By default it runs on a GPU if there is one. int8 runs on the CPU."""
+        require_choice("precision", precision, PRECISIONS)
+        self.device = _choose_device(device, precision)
+        checkpoint = Checkpoint.read(Path(path))
+        self.coders, self.languages = coders_of(checkpoint), checkpoint.card.languages
+        self.model = load_model(checkpoint, self.device, DTYPES.get(precision, torch.float32))
+        self.parameter_counts = self.model.parameter_counts()  # int8 hides some of them.
+        prepare_for_decoding(self.model, precision)
+        self.lock = Lock()
+
+    @overload
+    def translate(  # type: ignore[overload-overlap]
+        self,
+        lines: str,
+        source_lang: str | None = None,
+        target_lang: str | None = None,
+        beam: int = 5,
+        split: bool = True,
+    ) -> str: ...
+
+    @overload
+    def translate(
+        self,
+        lines: Iterable[str],
+        source_lang: str | None = None,
+        target_lang: str | None = None,
+        beam: int = 5,
+        split: bool = True,
+    ) -> list[str]: ...
+
+    def translate(
+        self,
+        lines: str | Iterable[str],
+        source_lang: str | None = None,
+        target_lang: str | None = None,
+        beam: int = 5,
+        split: bool = True,
+    ) -> str | list[str]:
+        """One translation for each line. With `split`, a line's sentences go one by one."""
+        job = Job(self, source_lang, target_lang, beam, split)
+        named = enumerate([lines] if isinstance(lines, str) else lines, 1)
+        results = job([checked(line, f"line {number}", LONGEST_LINE) for number, line in named])
+        return results[0] if isinstance(lines, str) else results
+
+
+class Job:
+    """Translates one text in one direction. Each call takes its next normalised lines."""
+
+    def __init__(
+        self,
+        translator: Translator,
+        source_lang: str | None,
+        target_lang: str | None,
+        beam: int,
+        split: bool,
+    ) -> None:
+        self._translator, self._split, self._lines_done = translator, split, 0
+        languages, config = translator.languages, translator.model.config
+        widest = min(WIDEST_BEAM, config.output_size - 2)
+        if not 1 <= beam <= widest:
+            raise SettingError(f"--beam cannot be {beam}; set it from 1 to {widest}.")
+        self._source, self._target = languages.direction(source_lang, target_lang)
+        markers = Markers.of(languages.tags, self._source, self._target, translator.coders)
+        langs = languages.tags.langs if languages.tags and config.decoder.language_tags else None
+        self._request = Request(markers, langs.index(self._target) if langs else None, beam)
+        assert config.encoder
+        self._longest = config.encoder.max_length - len(markers.source_start) - 1
+
+    def __call__(self, lines: list[str], progress: Callable[[int], object] = int) -> list[str]:
+        """`progress` is told each further number of finished lines."""
+        translator, model = self._translator, self._translator.model
+        owners, sentences = self._sentences(lines)
+        unfinished, texts = Counter(owners), [""] * len(sentences)
+        progress(len(lines) - len(unfinished))
+        for places in batches(model, sentences, self._request.beam):
+            with translator.lock, no_autocast(translator.device):
+                translations = translate_batch(model, sentences, places, self._request)
+            for place, ids, was_cut in translations:
+                texts[place] = translator.coders[1].decode(ids)
+                unfinished[owners[place]] -= 1
+                if was_cut:
+                    self._warn(owners[place], f"a translation was cut at {len(ids) - 1:,} pieces")
+            progress(sum(not unfinished[line] for line in {owners[place] for place in places}))
+
+        by_line: list[list[str]] = [[] for _ in lines]
+        for line, text in zip(owners, texts, strict=True):
+            by_line[line].append(text)
+        self._lines_done += len(lines)
+        return [join_sentences(parts, self._target) for parts in by_line]
+
+    def _sentences(self, lines: list[str]) -> tuple[list[int], list[list[int]]]:
+        """The line that each sentence comes from, and its ids."""
+        coder = self._translator.coders[0]
+        texts = [
+            (index, text)
+            for index, line in enumerate(lines)
+            for text in (split_sentences(line, self._source) if self._split else [line])
+        ]
+        owners, sentences = [], []
+        for (index, _), ids in zip(texts, coder.encode([text for _, text in texts]), strict=True):
+            parts = [ids] if ids else []
+            if len(ids) > self._longest:
+                parts = coder.in_parts(ids, min(PART, self._longest))
+                cause = f"a sentence has {len(ids):,} pieces and the model reads {self._longest:,}"
+                self._warn(index, f"{cause}, so it is translated in {len(parts):,} parts")
+            owners += [index] * len(parts)
+            sentences += parts
+        return owners, sentences
+
+    def _warn(self, index: int, message: str) -> None:
+        logger.warning("warning: line %d: %s.", self._lines_done + index + 1, message)
+
+
+def coders_of(checkpoint: Checkpoint) -> tuple[Coder, Coder]:
+    """For the source and the target."""
+    card, path = checkpoint.card, checkpoint.path
+    if not checkpoint.has_encoder:
+        raise InputError(f"{path} is a language model, which does not translate.")
+    if not card.dictionaries:
+        raise InputError(
+            f"{path} does not hold its dictionaries; add them with `fairseq-moe pack --data`."
+        )
+    if not card.tokeniser:
+        raise InputError(
+            f"{path} has no SentencePiece tokeniser; add its sentencepiece.bpe.model with "
+            "`fairseq-moe pack --data`, or use fairseq-interactive with your own --bpe."
+        )
+    source, target = (
+        Coder(card.tokeniser, side, card.languages.tags) for side in card.dictionaries
+    )
+    return source, target
+
+
+def _choose_device(asked: str | torch.device | None, precision: str) -> torch.device:
+    on_gpu = asked is None and precision != "int8" and torch.cuda.is_available()
+    try:
+        device = torch.empty(0, device=asked or ("cuda" if on_gpu else "cpu")).device
+    except (RuntimeError, AssertionError) as error:
+        raise SettingError(f"torch cannot use --device {asked} here; try cpu.") from error
+    if precision == "int8" and device.type != "cpu":
+        raise SettingError("--precision int8 runs on a CPU; drop --device.")
+    return device
