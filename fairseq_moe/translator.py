@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from threading import Lock
 from typing import overload
+from unicodedata import category
 
 import torch
 
@@ -134,6 +135,7 @@ class Job:
         texts = [
             (index, text)
             for index, line in enumerate(lines)
+            if not _is_blank(line)
             for text in (split_sentences(line, self._source) if self._split else [line])
         ]
         owners, sentences = [], []
@@ -151,6 +153,11 @@ class Job:
         logger.warning("warning: line %d: %s.", self._lines_done + index + 1, message)
 
 
+def _is_blank(line: str) -> bool:
+    """Also where it holds invisible characters, such as a space of no width."""
+    return all(category(character) in ("Cf", "Zs") for character in line)
+
+
 def coders_of(checkpoint: Checkpoint) -> tuple[Coder, Coder]:
     """For the source and the target."""
     card, path = checkpoint.card, checkpoint.path
@@ -165,6 +172,7 @@ def coders_of(checkpoint: Checkpoint) -> tuple[Coder, Coder]:
             f"{path} has no SentencePiece tokeniser; add its sentencepiece.bpe.model with "
             "`fairseq-moe pack --data`, or use fairseq-interactive with your own --bpe."
         )
+    card.require_fitting_tokeniser(path)
     source, target = (
         Coder(card.tokeniser, side, card.languages.tags) for side in card.dictionaries
     )

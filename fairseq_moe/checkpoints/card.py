@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from fairseq_moe.text.dictionaries import Dictionaries, write_dictionary
+from fairseq_moe.errors import InputError
+from fairseq_moe.text.dictionaries import MARKER, Dictionaries, write_dictionary
 from fairseq_moe.text.languages import Languages, Tags
 from fairseq_moe.text.pieces import PIECES_FILE, Tokeniser
 
@@ -26,6 +27,19 @@ class Card:
 
     def edited(self, how: str) -> "Card":
         return replace(self, lineage=(*self.lineage, how))
+
+    def require_fitting_tokeniser(self, subject: object) -> None:
+        """Another one would turn words into <unk>. A dictionary may add some rare characters."""
+        if self.tokeniser is None:
+            return
+        pieces = set(self.tokeniser.pieces)
+        for symbols in self.dictionaries or ():
+            others = (s for s in symbols if s not in pieces and len(s) > 1)
+            if (count := sum(not MARKER.fullmatch(s) for s in others)) > len(symbols) / 50:
+                raise InputError(
+                    f"the {PIECES_FILE} of {subject} lacks {count:,} of the model's "
+                    f"{len(symbols):,} pieces; use the one that the model was trained with."
+                )
 
     def to_plain(self) -> dict[str, Any]:
         # One string a dictionary, since the safe unpickler is slow for each object.

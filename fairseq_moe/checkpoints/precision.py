@@ -34,6 +34,10 @@ def _narrowed(key: str, matrix: Tensor, precision: str) -> Any:
     return narrowed
 
 
+def is_int8(weights: dict[str, Any]) -> bool:
+    return any(isinstance(stored, dict) for stored in weights.values())
+
+
 def widen_int8(weights: dict[str, Any]) -> None:
     widened: dict[int, tuple[dict, Tensor]] = {}
     for key, stored in weights.items():

@@ -1,7 +1,6 @@
 """Counts how a layer's experts are used."""
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import filterfalse
@@ -12,10 +11,9 @@ from torch import Tensor
 
 from fairseq_moe.moe.losses import entropy
 from fairseq_moe.moe.record import Routing, count_by_expert
+from fairseq_moe.text.dictionaries import MARKER
 
 TOKENS_SHOWN, MARKS_SHOWN = 8, 3
-# Special tokens and bytes, language tags in both styles, and the filling of a dictionary.
-MARKER = re.compile(r"<.+>|__.+__|\[.+\]|madeupword\d+")
 
 
 def _is_word(token: str) -> bool:

@@ -1,10 +1,13 @@
 """A model's dictionaries: each side's symbols, in the order of its embeddings."""
 
+import re
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
 SPECIAL_SYMBOLS = ("<s>", "<pad>", "</s>", "<unk>")
+# Special tokens and bytes, language tags in both styles, and the filling of a dictionary.
+MARKER = re.compile(r"<.+>|__.+__|\[.+\]|madeupword\d+")
 
 Symbols = tuple[str, ...]
 

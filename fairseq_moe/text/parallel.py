@@ -26,19 +26,13 @@ class ParallelText:
         cls, prefix: str, source: str, target: str, count: Callable[[Path], int] = count_lines
     ) -> "ParallelText":
         """`PREFIX.en-de.en`, `PREFIX.de-en.en` or `PREFIX.en`, checked for equal length."""
-        pairs = [f"{source}-{target}.", f"{target}-{source}.", ""]
-
-        def locate(language: str) -> Path:
-            for pair, joiner, suffix in product(pairs, "_-", ("", ".gz")):
-                name = f"{pair}{language}".replace("_", joiner)
-                if (path := Path(f"{prefix}.{name}{suffix}")).is_file():
-                    return path
+        ours, theirs = (_files(prefix, source, target, side) for side in range(2))
+        paths = next(iter(ours.values())), next(iter(theirs.values()))
+        if ours.keys() & theirs.keys() and next(iter(ours)) != next(iter(theirs)):
             raise InputError(
-                f"none of {prefix}.{pairs[0]}{language}, {prefix}.{language} and "
-                f"{prefix}.{language}.gz exists."
+                f"{paths[0]} and {paths[1]} are named as parts of two corpora; "
+                "add the missing side, or remove the lone file."
             )
-
-        paths = locate(source), locate(target)
         counts = list(map(count, paths))
         if counts[0] != counts[1]:
             raise InputError(f"{paths[0]} has {counts[0]} lines, but {paths[1]} has {counts[1]}.")
@@ -48,6 +42,23 @@ class ParallelText:
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
         return zip(lines_of(self.source), lines_of(self.target), strict=True)
+
+
+def _files(prefix: str, source: str, target: str, side: int) -> dict[int, Path]:
+    """Those of one side that exist, by their kind of name, best first."""
+    found: dict[int, Path] = {}
+    spellings = ([name, name.replace("_", "-")] for name in (source, target))
+    for *pair, suffix in product(*spellings, ("", ".gz")):
+        for kind, middle in enumerate(("{0}-{1}.", "{1}-{0}.", "")):
+            if (path := Path(f"{prefix}.{middle.format(*pair)}{pair[side]}{suffix}")).is_file():
+                found.setdefault(kind, path)
+    if not found:
+        language = (source, target)[side]
+        raise InputError(
+            f"none of {prefix}.{source}-{target}.{language}, {prefix}.{language} and "
+            f"{prefix}.{language}.gz exists."
+        )
+    return dict(sorted(found.items()))
 
 
 def balanced_lines(files: Mapping[str, Mapping[Path, int]]) -> Iterator[str]:

@@ -5,7 +5,8 @@ from pathlib import Path, PurePath
 from fairseq_moe.checkpoints.data_paths import FILE_FLAGS
 from fairseq_moe.checkpoints.file import Checkpoint
 from fairseq_moe.checkpoints.loading import model_flags
-from fairseq_moe.checkpoints.precision import stored_in
+from fairseq_moe.checkpoints.precision import is_int8, stored_in
+from fairseq_moe.checkpoints.reading import read_tensors
 from fairseq_moe.errors import InputError
 from fairseq_moe.flags.declared import FLAGS
 from fairseq_moe.tools.inputs import inputs_of
@@ -28,10 +29,13 @@ def pack(
         complete_card(source, data)
         if source.card.dictionaries is None:
             raise InputError(f"{checkpoint} does not hold its dictionaries; give --data.")
+        source.card.require_fitting_tokeniser(data or checkpoint)
         flags = stock_flags(source) | {name: flags[name] for name in FLAGS}
         packed = as_moe_checkpoint(source, flags, checkpoint)
         _forget_paths(packed)
-        if precision:
+        if precision := precision or (
+            "int8" if is_int8(read_tensors(checkpoint)["model"]) else None
+        ):
             packed.weights = stored_in(packed.weights, precision)
         packed.write(draft)
     sizes = (f"{path.stat().st_size / 1e6:,.1f} MB" for path in (output, checkpoint))
@@ -43,3 +47,11 @@ def _forget_paths(checkpoint: Checkpoint) -> None:
     task = checkpoint.settings("task")
     task |= {name: PurePath(task[name]).name for name in FILE_FLAGS if task.get(name)}
     task["data"] = "."
+    if checkpoint.card.tokeniser and checkpoint.settings("bpe").get("_name") == "sentencepiece":
+        checkpoint.cfg["bpe"] = None
+    bpe = checkpoint.settings("bpe")
+    bpe |= {
+        key: PurePath(value).name
+        for key, value in bpe.items()
+        if isinstance(value, str) and "/" in value
+    }

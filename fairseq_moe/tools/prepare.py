@@ -55,7 +55,7 @@ def prepare(
         raise SettingError(
             "give --trainpref, or with --model any of it, --validpref and --testpref."
         )
-    coders = _coders_of_model(model, pairs) if model else None
+    coders = _coders_of_model(model, pairs, "train" in prefixes) if model else None
     count = cache(count_lines)  # Multi-way files serve several pairs.
     texts = {
         (split, pair): ParallelText.find(prefix, *pair, count)
@@ -74,7 +74,7 @@ def prepare(
         return Prepared(_binarise_all(texts, coders, draft), len(pairs) > 1 or bool(coders[0].tags))
 
 
-def _coders_of_model(path: Path, pairs: list[Pair]) -> tuple[Coder, Coder]:
+def _coders_of_model(path: Path, pairs: list[Pair], will_train: bool) -> tuple[Coder, Coder]:
     checkpoint = Checkpoint.read(path)
     coders, tags = coders_of(checkpoint), checkpoint.card.languages.tags
     if tags is None and len(pairs) > 1:
@@ -82,6 +82,8 @@ def _coders_of_model(path: Path, pairs: list[Pair]) -> tuple[Coder, Coder]:
     langs = (tags and tags.langs) or ()
     for language in (name for pair in pairs for name in pair if langs and name not in langs):
         raise SettingError(f"{path} has no language {language}; it has {', '.join(langs)}.")
+    for pair in () if will_train else pairs:
+        checkpoint.card.languages.direction(*pair)
     return coders
 
 

@@ -11,17 +11,30 @@ from fairseq_moe.text.scoring import sacrebleu_tokeniser
 @pytest.mark.parametrize(
     ("language", "sentences"),
     [
-        ("eng_Latn", ["Dr. Smith is 1.8 m tall.", "Really? 🙂", "Yes."]),
+        ("eng_Latn", ["Dr. Smith is 1.8 m tall.", "Really?", "Yes. 🙂"]),
         ("deu_Latn", ["Er kam am 3. Mai.", "Dann ging er."]),
         ("zho_Hans", ["你好。", "我很好。"]),
+        (
+            "en",
+            [
+                '"A dog runs.',
+                'A cat sleeps."',
+                '"Stop!" she said.',
+                "(It rains.",
+                "It pours.)",
+                "Go.",
+            ],
+        ),
+        ("en", ['It is 5" long.', "That isn't much.", 'Mine is 6" long.']),
+        ("de", ["„Er rennt.", "Sie schläft.“", "Dann regnet es."]),
+        ("fr", ["« Il court.", "Elle dort. »", "« Il pleut. »"]),
+        ("ja", ["「走る。", "寝る。」", "「雨だ。」"]),
         ("source", ["... It runs.", "It stops."]),
     ],
 )
 def test_splitting_follows_the_language(language, sentences):
     line = join_sentences(sentences, language)
-    parts = split_sentences(line, language)
-    assert join_sentences(parts, language) == line and len(parts) == len(sentences)
-    assert parts == sentences or "🙂" in line
+    assert split_sentences(line, language) == sentences
 
 
 def test_splitting_loses_nothing():

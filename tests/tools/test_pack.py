@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ from fairseq_moe import Translator
 from fairseq_moe.checkpoints.file import Checkpoint
 from fairseq_moe.errors import InputError
 from fairseq_moe.plugin import MoETransformerModel
+from fairseq_moe.text.pieces import PIECES_FILE, Tokeniser
 from tests.support.commands import (
     STOCK,
     USER_DIR,
@@ -26,7 +28,11 @@ def packed(source, folder, flags=""):
 
 
 def test_it_translates_as_before_and_tells_no_path(prepared, multilingual, tmp_path):
-    model = packed(multilingual, tmp_path)
+    def name_the_pieces(state):
+        path = f"{prepared}/sentencepiece.bpe.model"
+        state["cfg"]["bpe"] = {"_name": "sentencepiece", "sentencepiece_model": path}
+
+    model = packed(edited(multilingual, tmp_path / "named.pt", name_the_pieces), tmp_path)
     assert model.stat().st_size < multilingual.stat().st_size / 2
     assert str(prepared.parent).encode() in multilingual.read_bytes()
     for private in (prepared.parents[1], USER_DIR.parent):
@@ -48,7 +54,9 @@ def test_narrow_matrices_are_small_and_close(bilingual, tmp_path, precision, byt
         assert ((weights[key] - tensor).abs() <= margin).all(), key
     saving = (4 - bytes_each) * Translator(model).parameter_counts[0]
     assert whole - model.stat().st_size == pytest.approx(saving, rel=0.2)
-    assert torch.load(model, weights_only=True)
+    again = packed(model, tmp_path / "again")
+    assert again.stat().st_size == pytest.approx(model.stat().st_size, rel=0.01)
+    assert torch.load(again, weights_only=True)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "int8"])
@@ -89,6 +97,11 @@ def test_it_upgrades_a_checkpoint_of_0_1_0(prepared, other_prepared, bilingual, 
     assert "give --data" in refusal(f"pack {old} --output", tmp_path / "new.pt")
     assert "not the model's" in refusal(
         f"pack {bilingual} --data {other_prepared} --output", tmp_path / "new.pt"
+    )
+    mixed = shutil.copytree(prepared, tmp_path / "mixed")
+    (mixed / PIECES_FILE).write_bytes(Tokeniser.learn(iter(["the dog sleeps"]), 40).model)
+    assert f"{PIECES_FILE} of {mixed} lacks" in refusal(
+        f"pack {old} --data {mixed} --output", tmp_path / "new.pt"
     )
     new, line = packed(old, tmp_path, f"--data {prepared}"), "the dog sleeps"
     assert Translator(new).translate(line) == Translator(bilingual).translate(line)

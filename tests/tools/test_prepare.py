@@ -85,6 +85,7 @@ def test_text_comes_back_and_only_empty_training_pairs_are_dropped(tmp_path):
         ({"save": lambda text: text.encode("utf-16-be")}, r"line 1 of \S+text.en is not UTF-8"),
         ({"save": lambda text: gzip.compress(text.encode())[:90], "suffix": ".gz"}, "truncated"),
         ({"text": {"en": TEXT["en"]}}, r"text.de.gz exists"),
+        ({"text": TEXT | {"en-de.en": TEXT["fr"]}}, "parts of two corpora"),
         ({"text": {"en": [""], "de": [""]}}, "no pair"),
     ],
 )
@@ -222,5 +223,8 @@ def test_new_text_for_a_model_with_the_commands_that_go_on_from_it(
     ):
         assert message in refusal(f"{flags} {other} --destdir", tmp_path / "other")
     testing = f"prepare -s en -t de --testpref {prepared.parent}/test --model {multilingual}"
+    assert "no target language en" in refusal(
+        f"{testing} -s de -t en --destdir", tmp_path / "other"
+    )
     assert printed_commands(tmp_path, testing, "test").keys() == {"evaluate", "translate"}
     assert len(generate(tmp_path / "test", multilingual, "-t de").texts) == 21

@@ -11,7 +11,7 @@ import pytest
 from fairseq_moe import Translator
 from tests.support.commands import BIN, refusal, tool
 
-LINES = ["the dog sleeps", "", "The cat sleeps. The dog eats!", " \t", "the café\u2028sleeps"]
+LINES = ["the dog sleeps", "", "The cat sleeps. The dog eats!", " \t\u200b", "the café\u2028sleeps"]
 TEXT = "".join(f"{line}\n" for line in LINES)
 
 
@@ -45,8 +45,8 @@ def test_standard_input_in_any_windows(multilingual, expected):
 )
 def test_files_as_people_save_them(multilingual, expected, tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    tool(f"translate {multilingual} -t fr --input {tmp_path / name} --output {tmp_path}/out")
-    assert (tmp_path / "out").read_bytes() == expected.encode()
+    tool(f"translate {multilingual} -t fr --input {tmp_path / name} --output {tmp_path}/o.gz")
+    assert gzip.decompress((tmp_path / "o.gz").read_bytes()) == expected.encode()
 
 
 @pytest.mark.parametrize(
@@ -65,10 +65,12 @@ def test_bad_text_is_refused_and_nothing_is_written(multilingual, tmp_path, cont
     assert "is an input" in refusal(flags.replace("-t fr", "--force"), path)
 
 
-@pytest.mark.parametrize("terminal", [False, True])
-def test_each_line_is_answered_at_once(multilingual, expected, terminal):
+@pytest.mark.parametrize(
+    ("terminal", "flags"), [(False, []), (True, []), (False, ["--input", "/dev/stdin"])]
+)
+def test_each_line_is_answered_at_once(multilingual, expected, terminal, flags):
     ours, theirs = pty.openpty() if terminal else os.pipe()[::-1]
-    command = [BIN / "fairseq-moe", "translate", multilingual, "-t", "fr"]
+    command = [BIN / "fairseq-moe", "translate", multilingual, "-t", "fr", *flags]
     with subprocess.Popen(command, stdin=theirs, stdout=subprocess.PIPE, bufsize=0) as process:
         try:
             for line, answer in zip(LINES, expected.splitlines(True), strict=True):
@@ -78,3 +80,10 @@ def test_each_line_is_answered_at_once(multilingual, expected, terminal):
         finally:
             process.kill()
             os.close(ours), os.close(theirs)
+
+
+def test_a_pipe_s_lines_before_a_bad_one_are_answered(multilingual, expected):
+    command = [BIN / "fairseq-moe", "translate", multilingual, "-t", "fr"]
+    result = subprocess.run(command, input=TEXT.encode() + b"\xe9\n", capture_output=True)
+    assert result.stdout.decode() == expected and result.returncode == 1
+    assert b"line 6 of standard input is not UTF-8" in result.stderr
