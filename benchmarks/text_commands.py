@@ -1,6 +1,5 @@
 """The commands that read raw text, from start to end, on an input and on one ten times larger."""
 
-import os
 import shlex
 import subprocess
 import sys
@@ -16,13 +15,10 @@ from fairseq_moe.text.parallel import ParallelText
 COMMAND = "-m fairseq_moe.cli"
 
 
-def _cost(arguments: str) -> str:
+def _seconds(arguments: str) -> str:
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *shlex.split(arguments)], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise subprocess.CalledProcessError(status, arguments)
-    return f"{time.perf_counter() - start:.1f} s, {usage.ru_maxrss / 1024:,.0f} MB"
+    subprocess.run([sys.executable, *shlex.split(arguments)], stdout=subprocess.DEVNULL, check=True)
+    return f"{time.perf_counter() - start:.1f}"
 
 
 def run(model: Path, testpref: str) -> None:
@@ -32,16 +28,12 @@ def run(model: Path, testpref: str) -> None:
     paths = {pair[1]: ParallelText.find(testpref, *pair).target for pair in pairs}
     paths[source] = ParallelText.find(testpref, source, target).source
     translate = f"{COMMAND} translate {model} -s {source} -t {target} --input"
-    harness.print_header("Command", "The test set", "Ten times it")
+    harness.print_header("Seconds", "The test set", "Ten times it")
     with TemporaryDirectory() as folder:
         Path(folder, "line").write_text(next(lines_of(paths[source])))
         rows: dict[str, list[str]] = {
-            "importing torch alone": [_cost("-c 'import torch'"), ""],
-            "translate, one line": [_cost(f"{translate} {folder}/line"), ""],
-            "pack": [
-                _cost(f"{COMMAND} pack {model} --precision int8 --output {folder}/packed"),
-                "",
-            ],
+            "importing torch alone": [_seconds("-c 'import torch'"), ""],
+            "translate, one line": [_seconds(f"{translate} {folder}/line"), ""],
         }
         for scale in (1, 10):
             prefix = f"{folder}/{scale}"
@@ -55,6 +47,6 @@ def run(model: Path, testpref: str) -> None:
                 f"--destdir {prefix} --lang-pairs {','.join(map('-'.join, pairs))}",
             }
             for name, arguments in commands.items():
-                rows.setdefault(name, []).append(_cost(arguments))
+                rows.setdefault(name, []).append(_seconds(arguments))
     for name, cells in rows.items():
         harness.print_row(name, *cells)

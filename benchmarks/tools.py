@@ -15,7 +15,7 @@ SENTENCES, EXPERTS = 2000, 8
 
 def _seconds(flags: str) -> float:
     """Without the imports, which take a few seconds whatever the input."""
-    for module in ("average", "convert", "prune", "report", "upcycle"):
+    for module in ("average", "convert", "pack", "prepare", "prune", "report", "upcycle"):
         import_module(f"fairseq_moe.tools.{module}")
     sys.argv = ["fairseq-moe", *shlex.split(flags)]
     start = time.perf_counter()
@@ -40,6 +40,7 @@ def _commands(root: Path, scale: int) -> dict[str, str]:
         "prepare, 20,000 pairs": f"prepare -s en -t de --trainpref {root}/text --destdir {root}/bin",
         "upcycle, 8 experts": f"upcycle {dense} --moe-expert-count {EXPERTS * scale} --output {large}",
         "average, 5 checkpoints": f"average {f'{small} ' * 5 * scale} --output {root}/mean.pt",
+        "pack to int8, 8 experts": f"pack {large} {data} --precision int8 --output {root}/packed.pt",
         "export, 8 experts": f"export {large} {data} --output {root}/exported",
         "import, 8 experts": f"import {root}/exported --output {root}/imported.pt",
         "prune, 1,000 sentences": f"prune {small} {data} --keep 6 --output {root}/pruned.pt",

@@ -17,7 +17,7 @@ from fairseq_moe.text.coding import EOS, PAD, UNK, Markers
 from fairseq_moe.transformer.model import Transformer
 
 # In a batch: hypotheses, and hypotheses times the length of their sources.
-CPU_BATCH, GPU_BATCH = (1280, 32_000), (2560, 64_000)
+CPU_BATCH, GPU_BATCH = (640, 16_000), (2560, 64_000)
 MOST_LOGITS = 2**27
 
 

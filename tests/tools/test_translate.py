@@ -1,8 +1,11 @@
+import fcntl
 import gzip
 import os
 import pty
 import select
+import struct
 import subprocess
+import termios
 from functools import partial
 from unicodedata import normalize
 
@@ -87,3 +90,21 @@ def test_a_pipe_s_lines_before_a_bad_one_are_answered(multilingual, expected):
     result = subprocess.run(command, input=TEXT.encode() + b"\xe9\n", capture_output=True)
     assert result.stdout.decode() == expected and result.returncode == 1
     assert b"line 6 of standard input is not UTF-8" in result.stderr
+
+
+def test_a_terminal_shows_progress(multilingual, tmp_path):
+    (tmp_path / "in").write_text(TEXT)
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    command = [
+        BIN / "fairseq-moe",
+        "translate",
+        multilingual,
+        "-t",
+        "fr",
+        "--input",
+        tmp_path / "in",
+    ]
+    subprocess.run(command, stdout=subprocess.DEVNULL, stderr=theirs, check=True)
+    assert b"5/5" in os.read(ours, 4096)
+    os.close(ours), os.close(theirs)
