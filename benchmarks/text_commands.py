@@ -28,7 +28,7 @@ def run(model: Path, testpref: str) -> None:
     paths = {pair[1]: ParallelText.find(testpref, *pair).target for pair in pairs}
     paths[source] = ParallelText.find(testpref, source, target).source
     translate = f"{COMMAND} translate {model} -s {source} -t {target} --input"
-    harness.print_header("Seconds", "The test set", "Ten times it")
+    harness.print_header("Command", "The test set", "Ten times it")
     with TemporaryDirectory() as folder:
         Path(folder, "line").write_text(next(lines_of(paths[source])))
         rows: dict[str, list[str]] = {
