@@ -39,6 +39,7 @@ setup(
         "torch>=2.6,<3",
         "sacrebleu>=2,<3",
         "numpy>=1.26",
+        "numba>=0.68",
         "matplotlib>=3.6",
         "safetensors>=0.4",
         "sentencepiece>=0.2",

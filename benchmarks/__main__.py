@@ -2,9 +2,11 @@
 
 from argparse import ArgumentParser
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from benchmarks import (
     decoding,
+    engines,
     interfaces,
     layer,
     methods,
@@ -25,6 +27,7 @@ PARTS = (
     "precision",
     "scaling",
     "layer",
+    "engines",
     "decoding",
     "trained",
     "methods",
@@ -66,10 +69,15 @@ def main() -> None:
         training.run_scaling()
     if "layer" in args.only:
         layer.run()
+    if "engines" in args.only:
+        engines.run()
     if "decoding" in args.only:
         decoding.run()
     if "trained" in args.only and args.trained:
-        decoding.run_trained(args.trained)
+        with TemporaryDirectory() as folder:
+            models = decoding.trained_models(args.trained, Path(folder))
+            engines.run_trained(models)
+            decoding.run_trained(models)
     if "methods" in args.only and args.data:
         methods.run(args.data)
     if "parallel" in args.only:

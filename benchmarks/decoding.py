@@ -1,4 +1,4 @@
-"""`fairseq-generate` on an MoE model, beside stock fairseq and CTranslate2 on its dense twin."""
+"""`fairseq-generate` on an MoE model, beside stock fairseq on its dense twin."""
 
 import re
 import shlex
@@ -7,14 +7,9 @@ import subprocess
 import sys
 import time
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
-
-import torch
-from fairseq.data import Dictionary
-from fairseq.data.data_utils import load_indexed_dataset
 
 from benchmarks import harness, training
 from fairseq_moe.cli.paths import USER_DIR
@@ -27,9 +22,19 @@ class Case(NamedTuple):
     beam: int = 5
     batch: int = 64
     sentences: int = 128
+    words: int = 8000
 
     def __str__(self) -> str:
-        return "{}, {} experts, length {}, beam {}, batch {}".format(*self)
+        """It names what differs from the default."""
+        parts = {
+            "batch": "single sentences" if self.batch == 1 else f"batch {self.batch}",
+            "experts": f"{self.experts} experts",
+            "length": f"length {self.length}",
+            "beam": f"beam {self.beam}",
+            "words": f"{self.words // 1000}k words",
+        }
+        named = (parts[key] for key in parts if getattr(self, key) != self._field_defaults[key])
+        return ", ".join((self.size, *named))
 
 
 class Models(NamedTuple):
@@ -40,15 +45,19 @@ class Models(NamedTuple):
 
 
 CASES = [
-    Case(),
-    Case(experts=64),
-    Case(batch=1, sentences=20),
-    Case(beam=1, batch=128, sentences=256),
-    Case(length=100, batch=16, sentences=16),
+    Case(sentences=512),
+    Case(experts=64, sentences=512),
+    Case(batch=1, sentences=60),
+    Case(beam=1, batch=128, sentences=1024),
+    Case(length=100, batch=16, sentences=48),
     Case("base", batch=16, sentences=80),
     Case("base", beam=1, batch=1, sentences=25),
 ]
-OVERRIDES = {"ours": {}, "ours, int8": {"moe_precision": "int8"}}
+OVERRIDES = {
+    "ours": {},
+    "ours, compiled": {"moe_compile": True},
+    "ours, compiled, int8": {"moe_compile": True, "moe_precision": "int8"},
+}
 RESULT = re.compile(r"\(([\d.]+) sentences/s.*BLEU4 = ([\d.]+)", re.S)
 
 
@@ -67,35 +76,6 @@ def generate(flags: str, folder: str, as_program: bool = False) -> tuple[float, 
     return tuple(map(float, RESULT.findall(output)[-1]))
 
 
-def _ctranslate2(models: Models, case: Case, precision: str, fixed_length: bool) -> float:
-    """Sentences a second, with the better of its two ways to use the cores."""
-    import ctranslate2
-
-    import_module("fairseq_moe.plugin")
-    words = Dictionary.load(str(models.data / "dict.en.txt"))
-    dataset = load_indexed_dataset(str(models.data / f"{models.subset}.en-de.en"), words)
-    sources = [words.string(sentence).split() for sentence in dataset]
-    lengths = {"min_decoding_length": case.length, "max_decoding_length": case.length}
-    cores, speeds = torch.get_num_threads(), []
-    with TemporaryDirectory() as folder:
-        ctranslate2.converters.FairseqConverter(str(models.dense), str(models.data)).convert(
-            folder, force=True
-        )
-        # Workers on separate batches would measure throughput where one sentence measures latency.
-        for workers, each in ((1, cores), (cores if case.batch > 1 else 1, 1)):
-            threads = {"inter_threads": workers, "intra_threads": each}
-            translator = ctranslate2.Translator(folder, compute_type=precision, **threads)
-            start = time.perf_counter()
-            translator.translate_batch(
-                sources,
-                max_batch_size=case.batch,
-                beam_size=case.beam,
-                **lengths if fixed_length else {},
-            )
-            speeds.append(len(sources) / (time.perf_counter() - start))
-    return max(speeds)
-
-
 @cache
 def random_model(root: Path, size: str, flags: str) -> Path:
     folder = root / str(len(list(root.iterdir())))
@@ -110,47 +90,47 @@ def random_model(root: Path, size: str, flags: str) -> Path:
     return folder / "checkpoint_last.pt"
 
 
+def random_models(root: Path, case: Case) -> Models:
+    """Untrained, and a test set for this case."""
+    data = root / str(case.words)
+    if not data.exists():
+        data.mkdir()
+        harness.write_corpus(data, case.words, 15, 100)
+    harness.write_corpus(data, case.words, case.length, case.sentences, "test")
+    kinds = training.OURS.format(case.experts), training.SYSTEMS["stock dense"]
+    return Models(data, *(random_model(data, case.size, flags) for flags in kinds))
+
+
 def run() -> None:
     """Untrained models, made to write sentences of one length."""
-    systems = (*OVERRIDES, "stock dense", "CTranslate2", "CTranslate2, int8")
-    harness.print_header("Case", *systems, "vs stock dense", "vs CTranslate2")
+    harness.print_header("Case", "stock dense", *OVERRIDES)
     with TemporaryDirectory() as folder:
-        root = Path(folder)
-        harness.write_corpus(root, 8000, 15, 100)
         for case in CASES:
-            harness.write_corpus(root, 8000, case.length, case.sentences, "test")
-            kinds = training.OURS.format(case.experts), training.SYSTEMS["stock dense"]
-            models = Models(root, *(random_model(root, case.size, flags) for flags in kinds))
-            flags = f"""{root} --beam {case.beam} --batch-size {case.batch}
-                --min-len {case.length} --max-len-b {case.length}"""
-            speeds = [
-                *(
-                    generate(f'{flags} --path {models.moe} --model-overrides "{o}"', folder)[0]
-                    for o in OVERRIDES.values()
-                ),
-                generate(f"{flags} --path {models.dense}", folder)[0],
-                *(
-                    harness.in_new_process(_ctranslate2, models, case, p, True)
-                    for p in ("float32", "int8")
-                ),
-            ]
-            ratios = (f"{speeds[0] / other:.2f}x" for other in speeds[2:4])
-            harness.print_row(str(case), *(f"{speed:.1f}" for speed in speeds), *ratios)
+            models = random_models(Path(folder), case)
+            flags = f"""{models.data} --beam {case.beam} --batch-size {case.batch}
+                --min-len {case.length} --max-len-b {case.length} --path"""
+            stock = generate(f"{flags} {models.dense}", folder)[0]
+            speeds = (
+                generate(f'{flags} {models.moe} --model-overrides "{override}"', folder)[0]
+                for override in OVERRIDES.values()
+            )
+            cells = (f"{speed:.1f} ({speed / stock:.2f}x)" for speed in speeds)
+            harness.print_row(str(case), f"{stock:.1f}", *cells)
 
 
-def run_trained(run: Path) -> None:
-    """The models that the English to German recipe left in `run`, on its validation set."""
-    with TemporaryDirectory() as folder:
-        data = shutil.copytree(run / "data-bin", Path(folder, "data"))
-        # An update too small to change a weight turns the dense twin into a stock checkpoint.
-        stock = f"""{training.SYSTEMS["stock dense"]} --share-all-embeddings
-            --finetune-from-model {shlex.quote(str(run.resolve() / "dense.pt"))}"""
-        _compare_trained(Models(data, run / "moe.pt", random_model(data, "tiny", stock), "valid"))
+def trained_models(run: Path, folder: Path) -> Models:
+    """Those that the English to German recipe left in `run`, and its validation set."""
+    data = shutil.copytree(run / "data-bin", folder / "data")
+    # An update too small to change a weight turns the dense twin into a stock checkpoint.
+    stock = f"""{training.SYSTEMS["stock dense"]} --share-all-embeddings
+        --finetune-from-model {shlex.quote(str(run.resolve() / "dense.pt"))}"""
+    return Models(data, run / "moe.pt", random_model(data, "tiny", stock), "valid")
 
 
-def _compare_trained(models: Models) -> None:
+def run_trained(models: Models) -> None:
     harness.print_header("System", "Sentences/s", "vs stock dense", "Whole command, s", "BLEU")
     overrides = OVERRIDES | {
+        "ours, int8": {"moe_precision": "int8"},
         "ours, bf16": {"moe_precision": "bf16"},
         "ours, fairseq's search": {"moe_search": "fairseq"},
     }
@@ -164,9 +144,4 @@ def _compare_trained(models: Models) -> None:
         seconds, baseline = time.perf_counter() - start, baseline or speed
         harness.print_row(
             name, f"{speed:.0f}", f"{speed / baseline:.2f}x", f"{seconds:.1f}", f"{bleu:.2f}"
-        )
-    for precision in ("float32", "int8"):
-        speed = harness.in_new_process(_ctranslate2, models, Case(), precision, False)
-        harness.print_row(
-            f"CTranslate2, {precision}", f"{speed:.0f}", f"{speed / baseline:.2f}x", "", ""
         )

@@ -1,11 +1,11 @@
 """Raw text in and raw text out, from a model file alone. It imports no fairseq."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from os import PathLike
 from pathlib import Path
-from threading import Lock
 from typing import overload
 from unicodedata import category
 
@@ -14,40 +14,46 @@ import torch
 from fairseq_moe.checkpoints.file import Checkpoint
 from fairseq_moe.checkpoints.loading import load_model
 from fairseq_moe.checkpoints.precision import DTYPES
-from fairseq_moe.errors import InputError, SettingError, require_choice
+from fairseq_moe.errors import InputError, SettingError, not_a_number, require_choice
 from fairseq_moe.kernels.dtypes import no_autocast
-from fairseq_moe.search.batches import Request, batches, translate_batch
+from fairseq_moe.search.finished import Found
+from fairseq_moe.search.requests import Request
+from fairseq_moe.search.rules import Rules
+from fairseq_moe.search.searcher import Searcher
 from fairseq_moe.settings import PRECISIONS
 from fairseq_moe.text.codes import join_sentences, split_sentences
-from fairseq_moe.text.coding import Coder, Markers
+from fairseq_moe.text.coding import EOS, PAD, UNK, Coder, Markers
 from fairseq_moe.text.lines import checked
 from fairseq_moe.transformer.inference import prepare_for_decoding
 
 LONGEST_LINE = 1_000_000
-WIDEST_BEAM = 256
+WIDEST_BEAM = MOST_WORKERS = 256
 PART = 100  # Pieces in each part of a sentence that is too long for the model.
 
 logger = logging.getLogger(__name__)
 
 
 class Translator:
-    """Several threads may call one. They take turns, a batch at a time."""
+    """Several threads may call one."""
 
     def __init__(
         self,
         path: str | PathLike,
         precision: str = "fp32",
         device: str | torch.device | None = None,
+        workers: int | None = None,
+        compile: bool = False,
     ) -> None:
         """By default it runs on a GPU if there is one. int8 runs on the CPU."""
         require_choice("precision", precision, PRECISIONS)
         self.device = _choose_device(device, precision)
+        _check_workers(workers, self.device)
         checkpoint = Checkpoint.read(Path(path))
         self.coders, self.languages = coders_of(checkpoint), checkpoint.card.languages
         self.model = load_model(checkpoint, self.device, DTYPES.get(precision, torch.float32))
         self.parameter_counts = self.model.parameter_counts()  # int8 hides some of them.
-        prepare_for_decoding(self.model, precision)
-        self.lock = Lock()
+        prepare_for_decoding(self.model, precision, compile)
+        self.searcher = Searcher([self.model], is_fixed=True, compile=compile, workers=workers)
 
     @overload
     def translate(  # type: ignore[overload-overlap]
@@ -101,33 +107,48 @@ class Job:
         if not 1 <= beam <= widest:
             raise SettingError(f"--beam cannot be {beam}; set it from 1 to {widest}.")
         self._source, self._target = languages.direction(source_lang, target_lang)
-        markers = Markers.of(languages.tags, self._source, self._target, translator.coders)
+        self._markers = Markers.of(languages.tags, self._source, self._target, translator.coders)
         langs = languages.tags.langs if languages.tags and config.decoder.language_tags else None
-        self._request = Request(markers, langs.index(self._target) if langs else None, beam)
+        self._language = langs.index(self._target) if langs else 0
+        self._rules = Rules(beam, PAD, UNK, EOS)
         assert config.encoder
-        self._longest = config.encoder.max_length - len(markers.source_start) - 1
+        self._longest = config.encoder.max_length - len(self._markers.source_start) - 1
 
     def __call__(self, lines: list[str], progress: Callable[[int], object] = int) -> list[str]:
         """`progress` is told each further number of finished lines."""
-        translator, model = self._translator, self._translator.model
+        translator = self._translator
         owners, sentences = self._sentences(lines)
-        unfinished, texts = Counter(owners), [""] * len(sentences)
+        requests = [self._request(label, ids) for label, ids in enumerate(sentences)]
+        unfinished, texts, cut = Counter(owners), [""] * len(sentences), []
         progress(len(lines) - len(unfinished))
-        for places in batches(model, sentences, self._request.beam):
-            with translator.lock, no_autocast(translator.device):
-                translations = translate_batch(model, sentences, places, self._request)
-            for place, ids, was_cut in translations:
-                texts[place] = translator.coders[1].decode(ids)
-                unfinished[owners[place]] -= 1
-                if was_cut:
-                    self._warn(owners[place], f"a translation was cut at {len(ids) - 1:,} pieces")
-            progress(sum(not unfinished[line] for line in {owners[place] for place in places}))
+
+        def take(found: Found) -> None:
+            for label, hypotheses in found:
+                if not hypotheses:
+                    raise not_a_number()
+                texts[label] = translator.coders[1].decode(hypotheses[0].words)
+                unfinished[owners[label]] -= 1
+                if len(hypotheses[0].words) > requests[label].limit:
+                    cut.append(label)
+            progress(sum(not unfinished[line] for line in {owners[label] for label, _ in found}))
+
+        with no_autocast(translator.device):
+            translator.searcher.search(requests, self._rules, 1, take)
+        for label in sorted(cut):
+            self._warn(owners[label], f"a translation was cut at {requests[label].limit:,} pieces")
 
         by_line: list[list[str]] = [[] for _ in lines]
         for line, text in zip(owners, texts, strict=True):
             by_line[line].append(text)
         self._lines_done += len(lines)
         return [join_sentences(parts, self._target) for parts in by_line]
+
+    def _request(self, label: int, ids: list[int]) -> Request:
+        """The limit is three times the source, in whole hundreds, or fairseq's default of 200."""
+        markers, decoder = self._markers, self._translator.model.config.decoder
+        limit = min(max(200, 100 * math.ceil(3 * len(ids) / 100)), decoder.max_length - 1)
+        source = [*markers.source_start, *ids, markers.source_end]
+        return Request(label, source, markers.target_start, limit, markers.forced, [self._language])
 
     def _sentences(self, lines: list[str]) -> tuple[list[int], list[list[int]]]:
         """The line that each sentence comes from, and its ids."""
@@ -177,6 +198,13 @@ def coders_of(checkpoint: Checkpoint) -> tuple[Coder, Coder]:
         Coder(card.tokeniser, side, card.languages.tags) for side in card.dictionaries
     )
     return source, target
+
+
+def _check_workers(workers: int | None, device: torch.device) -> None:
+    if workers is not None and not (isinstance(workers, int) and 1 <= workers <= MOST_WORKERS):
+        raise SettingError(f"--workers cannot be {workers}; set it from 1 to {MOST_WORKERS}.")
+    if workers not in (None, 1) and device.type != "cpu":
+        raise SettingError("--workers is for a CPU; drop it, or add --device cpu.")
 
 
 def _choose_device(asked: str | torch.device | None, precision: str) -> torch.device:

@@ -10,9 +10,9 @@ import torch
 
 from fairseq_moe import Translator
 from fairseq_moe.errors import InputError, SettingError
-from fairseq_moe.search import batches
 from tests.support.commands import STOCK, generate, hydra_train, train
 from tests.support.models import edited
+from tests.support.searches import hold
 
 FEW = "--max-update 30 --dropout 0 --disable-validation"
 AS_TEXT = "--max-len-b 200 --remove-bpe sentencepiece"
@@ -81,7 +81,7 @@ def test_a_line_is_its_sentences_whatever_its_neighbours(translator, lines, seed
     sentences = [f"{line.capitalize()}!" for line in lines]
     alone = {each: translator.translate(each, target_lang="de", beam=2) for each in sentences}
     groups = [rng.sample(sentences, rng.choice([0, 1, 1, 2, 5])) for _ in range(20)]
-    monkeypatch.setattr(batches, "CPU_BATCH", (rng.randint(1, 60), 900))
+    hold(monkeypatch, rng.randint(1, 60))
     text = [
         rng.choice([" ", "\t ", "\n"]).join(group) + rng.choice(["", " \r\n"]) for group in groups
     ]

@@ -74,4 +74,7 @@ def add_text_commands(commands: Any) -> None:
         parser.add_argument("--beam", type=int, default=5, help="hypotheses to keep (5)")
         parser.add_argument("--precision", choices=PRECISIONS, default="fp32", help="(fp32)")
         parser.add_argument("--device", help="such as cpu or cuda:1 (a GPU if there is one)")
+        parser.add_argument("--workers", type=int, help="searches at once on a CPU (by its cores)")
+        help = "translate faster, after a compilation that is cached on disk"
+        parser.add_argument("--compile", action="store_true", help=help)
         parser.add_argument("--user-dir", help="the folder of a custom router")

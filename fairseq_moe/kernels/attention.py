@@ -6,14 +6,17 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fairseq_moe.kernels import hardware
+from fairseq_moe.kernels.counting import counting
 from fairseq_moe.kernels.dropout import dropout
 from fairseq_moe.kernels.dtypes import no_autocast, widened
+from fairseq_moe.kernels.fusing import fusable
 
 # Not cuDNN, which makes a plan for each new shape, and nearly every batch has one.
 GPU_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 FEW_KEYS = 32 if hardware.AVX512 else 96
 
 
+@fusable
 def attend(
     query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, dropout_rate: float
 ) -> Tensor:
@@ -58,3 +61,9 @@ def attention_weights(query: Tensor, key: Tensor, visible: Tensor | None) -> Ten
         if hardware.AVX512 and _are_few(key):  # Its softmax is slow on rows of under two vectors.
             return scores.movedim(-1, 0).softmax(0).movedim(0, -1).contiguous()
         return scores.softmax(-1)
+
+
+@fusable
+def store(slots: Tensor, positions: Tensor, new_rows: Tensor) -> None:
+    """Write keys or values (S, beams, H, d) to (S, L, beams, H, d), at `positions` (S, beams)."""
+    slots[counting(len(slots), slots.device), positions[:, 0]] = new_rows

@@ -1,11 +1,11 @@
 """Weights that no longer change, in the form that a CPU decodes with fastest.
 
-Both forms hold stacked matrices (E, out, in) and act like `grouped_linear`.
+Each form holds stacked matrices (E, out, in) and acts like `grouped_linear`.
 """
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,17 @@ from fairseq_moe.kernels.product import rounded_size
 
 # Below this many weights, oneDNN's call overhead outweighs its speed.
 LARGE_MATRIX = 2**17
+
+Made = TypeVar("Made")
+
+
+class DecodingWeights(Protocol):
+    def suits(self, rows: Tensor) -> bool:
+        """If not, the module's own weights serve."""
+
+    def __call__(
+        self, rows: Tensor, weight: Tensor, bias: Tensor | None, sizes: list[int]
+    ) -> Tensor: ...
 
 
 def is_large(weight: Tensor) -> bool:
@@ -42,16 +53,32 @@ def _by_group(
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-class PackedWeights:
-    """Copies in oneDNN's own layout, made on first use and again when torch changes the weights."""
+class Following:
+    """Holds what is made from weights, on first use and again when torch changes them."""
 
     def __init__(self) -> None:
         self._source: Tensor | None = None  # Held, so that no new weights can take its address.
-        self._version = 0
-        self._matrices: dict[int, Tensor] = {}
+        self._stamp = 0, 0
+        self._made: dict[int, Any] = {}
 
-    def __reduce__(self) -> tuple[type, tuple]:
-        return PackedWeights, ()  # oneDNN's tensors cannot be copied or pickled.
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | vars(Following())  # oneDNN's tensors cannot be copied or pickled.
+
+    def derived(self, weight: Tensor, index: int, make: Callable[[], Made]) -> Made:
+        if self._stamp != stamp(weight):
+            self._made, self._source, self._stamp = {}, weight.detach(), stamp(weight)
+        if (made := self._made.get(index)) is None:
+            made = self._made[index] = make()
+        return made
+
+
+def stamp(weight: Tensor) -> tuple[int, int]:
+    """It changes with the weights, unless they are written through `.data`."""
+    return weight.data_ptr(), 0 if weight.is_inference() else weight._version
+
+
+class PackedWeights(Following):
+    """Copies in oneDNN's own layout."""
 
     @staticmethod
     def suits(rows: Tensor) -> bool:
@@ -64,18 +91,14 @@ class PackedWeights:
     def __call__(
         self, rows: Tensor, weight: Tensor, bias: Tensor | None, sizes: list[int]
     ) -> Tensor:
-        source, version = self._source, 0 if weight.is_inference() else weight._version
-        if source is None or source.data_ptr() != weight.data_ptr() or self._version != version:
-            self._source, self._version, self._matrices = weight.detach(), version, {}
+        def pack(index: int) -> Tensor:
+            matrix = weight.view(-1, *weight.shape[-2:])[index]
+            return torch.ops.mkldnn._reorder_linear_weight(matrix, 64)
 
         def multiply(index: int, group: Tensor) -> Tensor:
-            if index not in self._matrices:
-                matrix = weight.view(-1, *weight.shape[-2:])[index]
-                self._matrices[index] = torch.ops.mkldnn._reorder_linear_weight(matrix, 64)
+            packed = self.derived(weight, index, lambda: pack(index))
             shift = bias if bias is None or bias.dim() == 1 else bias[index]
-            return torch.ops.mkldnn._linear_pointwise(
-                group, self._matrices[index], shift, "none", [], ""
-            )
+            return torch.ops.mkldnn._linear_pointwise(group, packed, shift, "none", [], "")
 
         return _by_group(multiply, rows, sizes, weight.size(-2))
 
@@ -139,6 +162,3 @@ def quantised(matrix: Tensor, largest: int) -> tuple[Tensor, Tensor]:
 
 def _row_scales(matrix: Tensor, largest: int) -> Tensor:
     return matrix.abs().amax(-1, keepdim=True).clamp_min_(1e-20).div_(largest)
-
-
-DecodingWeights = PackedWeights | Int8Weights

@@ -1,7 +1,13 @@
-"""Host memory for a process that trains on the CPU."""
+"""Host memory for a model that runs on the CPU."""
 
 import ctypes
+import math
+import mmap
 import platform
+from contextlib import suppress
+
+import torch
+from torch import Tensor
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
@@ -15,3 +21,14 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, -1)
+
+
+def zeros(shape: tuple[int, ...], like: Tensor, huge_pages: bool = False) -> Tensor:
+    """On a CPU, the system provides each page when it is first written."""
+    if not like.is_cpu or not math.prod(shape):
+        return like.new_zeros(shape)
+    pages = mmap.mmap(-1, math.prod(shape) * like.itemsize, mmap.MAP_PRIVATE)
+    if huge_pages:
+        with suppress(AttributeError, OSError):  # Not every system has them.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=like.dtype).view(shape)

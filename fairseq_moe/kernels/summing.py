@@ -8,12 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fairseq_moe.kernels.dtypes import HALF_DTYPES
+from fairseq_moe.kernels.fusing import fusable
 
 
 def _needs_fp32(weight: Tensor) -> bool:
     return weight.dtype in HALF_DTYPES and weight.is_cpu and torch.is_grad_enabled()
 
 
+@fusable
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     if _needs_fp32(weight):
         return layer_norm(x.float(), weight.float(), bias.float(), eps).to(x.dtype)

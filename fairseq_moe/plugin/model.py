@@ -29,6 +29,7 @@ from fairseq_moe.plugin.cards import (
 from fairseq_moe.plugin.config.containers import flat_flags
 from fairseq_moe.plugin.config.families import Family
 from fairseq_moe.plugin.stacks import DecoderAdapter, EncoderAdapter
+from fairseq_moe.search.searcher import SharedSearcher
 from fairseq_moe.settings import placement_flags
 from fairseq_moe.transformer.dropout import Dropout
 from fairseq_moe.transformer.inference import prepare_for_decoding
@@ -48,6 +49,8 @@ class MoEModel(Transformer, BaseFairseqModel):
     encoder_class, decoder_class = EncoderAdapter, DecoderAdapter
     decoder: DecoderAdapter
     _is_generation_fast = False
+    shared_searcher: SharedSearcher | None = None
+    """Set once the weights are fixed."""
 
     def __init__(self, flags: Flags, task: Any, language_tags: Any = None) -> None:
         words = {"encoder": task.source_dictionary, "decoder": task.target_dictionary}
@@ -167,8 +170,6 @@ class MoEModel(Transformer, BaseFairseqModel):
     def prepare_for_inference_(self, cfg: Any) -> None:
         """fairseq forbids training after this call, so the weights are fixed."""
         super().prepare_for_inference_(cfg)
-        if self.config.compile:
-            raise SettingError("--moe-compile is for training; to translate, drop it.")
         precision = self.flags["moe_precision"]
         # The hub passes the training run's settings, whose --bf16 is no request about decoding.
         if not describe_ours(cfg.get("model")):
@@ -180,7 +181,8 @@ class MoEModel(Transformer, BaseFairseqModel):
                     f"moe_precision {precision} contradicts --fp16 or --bf16; drop one."
                 )
             precision = "bf16" if "bf16" in asked else precision
-        prepare_for_decoding(self, precision)
+        prepare_for_decoding(self, precision, self.config.compile)
+        self.shared_searcher = SharedSearcher()
 
     def refuse_decoding_precision(self) -> None:
         if self.flags["moe_precision"]:

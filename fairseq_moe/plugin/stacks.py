@@ -3,13 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from fairseq.models import FairseqEncoder, FairseqIncrementalDecoder
 from torch import Tensor
 
 from fairseq_moe.plugin.target_languages import TargetLanguages
 from fairseq_moe.transformer.cache import RowCache
 from fairseq_moe.transformer.config import PADDING_ID
-from fairseq_moe.transformer.decoder import Decoder, Source
+from fairseq_moe.transformer.decoder import Decoder, Source, Step
 from fairseq_moe.transformer.encoder import Encoder
 from fairseq_moe.transformer.layout import Layout
 from fairseq_moe.transformer.stack import StackOutput
@@ -100,9 +101,9 @@ class DecoderAdapter(Decoder, FairseqIncrementalDecoder):
                 incremental_state[self] = _Progress(_source(encoder_out))
             state, position = incremental_state[self], prev_output_tokens.size(1) - 1
             wanted.pop("see_future")
-            output = self.step(
-                prev_output_tokens[:, position:], position, state.source, state.cache, **wanted
-            )
+            words = prev_output_tokens[:, position:]
+            step = Step(words, torch.full_like(words, position), position + 1, Layout(*words.shape))
+            output = self.step(step, state.source, state.cache.layers, **wanted)
         output.routings = (encoder_out or {}).get("routings", {}) | output.routings
         return self.padded(output, alignment_heads)
 

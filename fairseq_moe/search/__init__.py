@@ -1,1 +1,5 @@
-"""Beam search with fairseq's results, over any model that can step and reorder."""
+"""Beam search with fairseq's results, in steps of fixed shapes.
+
+A *place* holds one sentence's hypotheses. In shapes, S counts places, B hypotheses in a place and
+L positions.
+"""

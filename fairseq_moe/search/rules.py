@@ -1,38 +1,32 @@
-"""Which words a hypothesis may take next. Each rule edits log-probabilities in place."""
+"""Which words a hypothesis may take next."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 
-@dataclass(frozen=True)
-class SearchOptions:
+class Rules(NamedTuple):
     beam: int
     pad: int
     unk: int
     eos: int
-    min_length: int
-    max_length: int
-    """Like `min_length`, it counts the words before the end of the sentence."""
-    length_penalty: float
-    unk_penalty: float
-    no_repeat_ngram_size: int
+    min_length: int = 1
+    """It counts the words before the end of the sentence."""
+    length_penalty: float = 1.0
+    unk_penalty: float = 0.0
+    temperature: float = 1.0
+    no_repeat_ngram_size: int = 0
 
 
-def restrict(scores: Tensor, step: int, options: SearchOptions, forced: Tensor | None) -> None:
-    """(B, beams, V). `forced` (B) is this step's prefix word, or padding for a free sentence."""
-    scores[..., options.pad] = -math.inf
-    if options.unk_penalty:
-        scores[..., options.unk] -= options.unk_penalty
-    if step >= options.max_length:
-        scores[..., : options.eos] = scores[..., options.eos + 1 :] = -math.inf
-    elif forced is not None:
-        others = torch.arange(scores.size(-1), device=scores.device) != forced[:, None]
-        scores.masked_fill_((others & (forced != options.pad)[:, None])[:, None], -math.inf)
-    elif step < options.min_length:
-        scores[..., options.eos] = -math.inf
+def log_probabilities(logits: list[Tensor], temperature: float) -> Tensor:
+    """Each model's logits (T, V), which it overwrites -> the logarithm of their mean softmax."""
+    wide = [(each if temperature == 1 else each.div_(temperature)).float() for each in logits]
+    scores = [torch.log_softmax(each, -1, out=each) for each in wide]
+    if len(scores) == 1:
+        return scores[0]
+    return torch.stack(scores).logsumexp(0).sub_(math.log(len(scores)))
 
 
 def ban_repeats(scores: Tensor, words: Tensor, size: int) -> None:

@@ -1,11 +1,12 @@
 """The decoder: all positions at once, or one step at a time."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fairseq_moe.transformer.cache import BeamCache, RowCache
+from fairseq_moe.transformer.cache import LayerCache
 from fairseq_moe.transformer.layer import Context
 from fairseq_moe.transformer.layout import Layout
 from fairseq_moe.transformer.stack import Stack, StackOutput
@@ -30,6 +31,17 @@ class Source:
         if layout is not None and layout.visible is not None:
             layout = replace(layout, visible=layout.visible[sentences])
         return Source(None, layout, None if key is None else key[sentences])
+
+
+class Step(NamedTuple):
+    words: Tensor
+    """(B, beams)"""
+    positions: Tensor
+    """(B, beams) All below `length`."""
+    length: int
+    layout: Layout
+    visible: Tensor | None = None
+    """(B, 1, beams, slots) The part of the cache that each hypothesis reads, if not all."""
 
 
 class Decoder(Stack):
@@ -60,17 +72,12 @@ class Decoder(Stack):
         return self._features(x, ids, layout, visible, source, None, **wanted)
 
     def step(
-        self,
-        words: Tensor,
-        position: int,
-        source: Source,
-        cache: BeamCache | RowCache,
-        **wanted: Any,
+        self, step: Step, source: Source, cache: Mapping[int, LayerCache], **wanted: Any
     ) -> StackOutput:
-        """Like `decode`, for the last word of each hypothesis of each sentence, (B, beams)."""
-        ids, layout = words.flatten(), Layout(len(words), words.size(1))
-        x = self.embed(ids, ids.new_full((1,), position), position + 1)
-        return self._features(x, ids, layout, cache.open_step(), source, cache.layers, **wanted)
+        """Like `decode`, for the last word of each hypothesis of each sentence."""
+        ids, positions = step.layout.pack(step.words), step.layout.pack(step.positions)
+        x = self.embed(ids, positions, step.length)
+        return self._features(x, ids, step.layout, step.visible, source, cache, **wanted)
 
     def _features(
         self,
@@ -79,7 +86,7 @@ class Decoder(Stack):
         layout: Layout,
         visible: Tensor | None,
         source: Source,
-        cache: Any,
+        cache: Mapping[int, LayerCache] | None,
         **wanted: Any,
     ) -> StackOutput:
         context = Context(

@@ -1,32 +1,51 @@
 """Turns a model that will not train again into its decoding precision and weight layout."""
 
+from importlib import import_module
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fairseq_moe.errors import SettingError
-from fairseq_moe.kernels.decoding_weights import Int8Weights, PackedWeights, is_large
+from fairseq_moe.kernels.decoding_weights import (
+    DecodingWeights,
+    Int8Weights,
+    PackedWeights,
+    is_large,
+)
 from fairseq_moe.moe.experts import GroupedLinear
 from fairseq_moe.transformer.basics import Linear
 
 
-def prepare_for_decoding(model: nn.Module, precision: str | None) -> None:
+def prepare_for_decoding(model: nn.Module, precision: str | None, compile: bool = False) -> None:
     """`precision` is "bf16", "int8", or None for the model's own."""
     if precision == "int8":
         model.register_state_dict_pre_hook(_refuse_to_save)
     elif precision == "bf16":
         model.to(torch.bfloat16)
 
-    for module in model.modules():
-        if not isinstance(module, GroupedLinear | Linear) or module.for_decoding is not None:
+    for module in linear_maps(model):
+        if module.for_decoding is not None:
             continue
-        if precision == "int8" and (isinstance(module, GroupedLinear) or is_large(module.weight)):
-            Int8Weights.suits(module.weight)
-            module.for_decoding = Int8Weights(module.weight)
-            module.weight = nn.Parameter(module.weight.new_empty(0, *module.weight.shape[1:]))
-        elif is_large(module.weight):
+        weight = module.weight
+        is_worth_it = compile or isinstance(module, GroupedLinear) or is_large(weight)
+        if precision == "int8" and is_worth_it:
+            Int8Weights.suits(weight)
+            module.for_decoding = _panel_weights(weight) if compile else Int8Weights(weight)
+            module.weight = nn.Parameter(weight.new_empty(0, *weight.shape[1:]))
+        elif compile and weight.is_cpu:
+            module.for_decoding = _panel_weights(None)
+        elif is_large(weight):
             module.for_decoding = PackedWeights()
+
+
+def linear_maps(model: nn.Module) -> list[GroupedLinear | Linear]:
+    return [module for module in model.modules() if isinstance(module, GroupedLinear | Linear)]
+
+
+def _panel_weights(to_quantise: Tensor | None) -> DecodingWeights:
+    """Importing Numba takes time, which only those who ask should spend."""
+    return import_module("fairseq_moe.kernels.native.products").PanelWeights(to_quantise)
 
 
 def _refuse_to_save(*_: Any) -> None:

@@ -89,7 +89,7 @@ class Stack(Unquantisable):
         return layout.pack(tokens), layout.pack(positions), layout
 
     def embed(self, ids: Tensor, positions: Tensor, length: int) -> Tensor:
-        """Ids (T), and their positions (T) or (1), all below `length` -> (T, D)"""
+        """Ids (T), and their positions (T), all below `length` -> (T, D)"""
         x = self.embed_scale * self.embed_tokens(ids)
         if self.project_in_dim is not None:
             x = self.project_in_dim(x)
@@ -99,11 +99,18 @@ class Stack(Unquantisable):
             x = self.layernorm_embedding(x)
         return self.dropout_module(x)
 
+    def key_vectors(self, key: Tensor) -> Tensor:
+        """Each sentence's language (B) or summary (B, D) -> (B, D)"""
+        if key.is_floating_point():
+            return key
+        return self.embed_tokens(on_device(self.language_tags, key.device)[key])
+
     def hints(self, ids: Tensor, layout: Layout, key: Tensor | None) -> Hints:
-        """`key` is each sentence's language (B) or summary (B, D), or None to route by token."""
-        if key is not None and self.language_tags:
-            key = self.embed_tokens(on_device(self.language_tags, key.device)[key])
-        summaries = None if key is None else F.layer_norm(key.float(), key.shape[1:])
+        """`key` is as for `key_vectors`, or None to route by token."""
+        summaries = None
+        if key is not None:
+            vectors = self.key_vectors(key).float()
+            summaries = F.layer_norm(vectors, vectors.shape[1:])
         return Hints(ids, layout.sentence_of_token(ids.device), summaries, layout.padding)
 
     def run_layers(

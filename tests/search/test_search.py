@@ -9,28 +9,41 @@ import torch
 from fairseq.token_generation_constraints import pack_constraints
 from torch.testing import assert_close
 
+from fairseq_moe.kernels.native import launching
+from fairseq_moe.search import worker
 from fairseq_moe.search.candidates import best_candidates
+from fairseq_moe.search.places import Places
 from fairseq_moe.search.rules import ban_repeats
-from fairseq_moe.transformer import cache
+from fairseq_moe.transformer.layout import Layout
 from tests.support.commands import STOCK
 from tests.support.models import PAD, batch, build, sentences
-from tests.support.searches import assert_same_hypotheses, both_searches, talkative
+from tests.support.searches import (
+    assert_same_hypotheses,
+    both_searches,
+    fast_search,
+    fixed,
+    hold,
+    talkative,
+)
 
 
 @pytest.mark.parametrize("seed", range(48))
 def test_random_models_and_options_give_the_hypotheses_of_fairseq(monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(cache, "SPARE_STEPS", rng.choice([1, 3, 16]))
+    monkeypatch.setattr(worker, "SHORTEST_SOURCE", rng.choice([2, 4, 16]))
+    hold(monkeypatch, rng.choice([9, 20, 320]))
     words = rng.choice([12, 36, 700])
     variants = [
         "",
         "--moe-freq 1 --moe-top1-expert --decoder-normalize-before --decoder-learned-pos",
         "--moe-freq 0 --decoder-attention-heads 4 --layernorm-embedding",
         "--moe-dispatch einsum --moe-top-k 3 --max-target-positions 9",
+        "--moe-router sigmoid --moe-shared-experts 1 --activation-fn swiglu --moe-eom 0.2",
+        "--moe-router cosine --moe-route-by sentence --moe-cmr --activation-fn gelu",
+        "--moe-router hash --encoder-embed-dim 42 --decoder-embed-dim 42 --moe-fom 0.1",
     ]
-    builts = [
-        talkative(rng.choice(variants), seed + i, words) for i in range(rng.choice([1, 1, 2]))
-    ]
+    members = [(rng.choice(variants), seed + i) for i in range(rng.choice([1, 1, 2]))]
+    builts = [talkative(flags, own_seed, words) for flags, own_seed in members]
     options = Namespace(
         beam=rng.choice([1, 2, 5, 9]),
         lenpen=rng.choice([0.3, 1, 1.5]),
@@ -47,7 +60,22 @@ def test_random_models_and_options_give_the_hypotheses_of_fairseq(monkeypatch, s
         "prefix_tokens": rng.choice([None, None, sample["target"][:, :1], sample["target"][:, :5]]),
         "bos_token": rng.choice([None, 5]),
     }
-    assert_same_hypotheses(*both_searches(builts, options, sample, **arguments))
+    eager, expected = both_searches(builts, options, sample, **arguments)
+    assert_same_hypotheses(eager, expected)
+    with monkeypatch.context() as patch:  # A GPU's step, with its reads after every fourth.
+        patch.setattr(Places, "trimmed_step", Places.step)
+        patch.setattr(worker, "CPU", worker.GPU._replace(hypotheses=worker.CPU.hypotheses))
+        assert_same_hypotheses(fast_search(builts, options, sample, **arguments), expected)
+
+    monkeypatch.setattr(launching, "SHARE", rng.choice([1, launching.SHARE]))
+    cores = rng.choice([1, 2, 3])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
+    compiled = [
+        fixed(talkative(f"{flags} --moe-dispatch auto --moe-compile", own_seed, words))
+        for flags, own_seed in members
+    ]
+    for _ in range(2):  # The second search finds the first one's tapes and caches.
+        assert_same_hypotheses(fast_search(compiled, options, sample, **arguments), expected)
 
 
 def test_a_prefix_that_is_only_padding_leaves_its_sentence_free():
@@ -83,7 +111,8 @@ def test_best_candidates_is_a_top_k(vocabulary):
     scores[2, 3] = math.nan
     values, places = (scores + totals[..., None]).nan_to_num(-math.inf).flatten(1).topk(10)
     expected = values, places // vocabulary, places % vocabulary
-    assert_close(best_candidates(scores, totals, 10), expected)
+    actual = best_candidates(scores.flatten(0, 1), Layout(6, 5), totals, 10)
+    assert_close(tuple(actual), expected)
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,12 @@ from contextlib import nullcontext
 
 import torch
 from fairseq.sequence_generator import SequenceGenerator
+from omegaconf import OmegaConf
 from torch.testing import assert_close
 
 from fairseq_moe.compat.patching import REGISTRY
 from fairseq_moe.plugin.generator import MoEGenerator
+from fairseq_moe.search import worker
 from tests.support.models import EOS, build
 
 
@@ -23,13 +25,25 @@ def talkative(flags, seed, words):
 
 def both_searches(builts, options, sample, **arguments):
     models, task = [built.model for built in builts], builts[0].task
-    fast = task.build_generator(models, options)
     stock = task.build_generator(models, options, seq_gen_cls=SequenceGenerator)
-    assert type(fast) is MoEGenerator and fast.is_fast
-    ours = fast.generate(models, sample, **arguments)
+    ours = fast_search(builts, options, sample, **arguments)
     # Unpatched, fairseq bans no repeats.
     with nullcontext() if stock.repeat_ngram_blocker else REGISTRY.undone():
         return ours, stock.generate(models, sample, **arguments)
+
+
+def fixed(built):
+    """As fairseq-generate prepares it."""
+    settings = {"generation": {}, "common": {"fp16": False, "bf16": False}}
+    built.model.prepare_for_inference_(OmegaConf.create(settings))
+    return built
+
+
+def fast_search(builts, options, sample, **arguments):
+    models = [built.model for built in builts]
+    generator = builts[0].task.build_generator(models, options)
+    assert type(generator) is MoEGenerator and generator.is_fast
+    return generator.generate(models, sample, **arguments)
 
 
 def assert_same_hypotheses(actual, expected):
@@ -37,3 +51,9 @@ def assert_same_hypotheses(actual, expected):
         assert [h["tokens"].tolist() for h in ours] == [h["tokens"].tolist() for h in theirs]
         for key in ("score", "positional_scores"):
             assert_close([h[key] for h in ours], [h[key] for h in theirs], atol=1e-4, rtol=1e-5)
+
+
+def hold(monkeypatch, hypotheses):
+    """Give each worker places for only so many."""
+    for name in ("CPU", "NATIVE"):
+        monkeypatch.setattr(worker, name, getattr(worker, name)._replace(hypotheses=hypotheses))

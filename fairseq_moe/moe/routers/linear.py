@@ -3,7 +3,9 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from fairseq_moe.kernels.fusing import twins
 from fairseq_moe.moe.config import MoEConfig
+from fairseq_moe.moe.record import Hints, Routing
 from fairseq_moe.moe.routers.base import Router, linear_weight, register_router
 
 
@@ -19,6 +21,18 @@ class SoftmaxRouter(Router):
 
     def logits(self, tokens: Tensor) -> Tensor:
         return F.linear(tokens, self.weight.float())
+
+    def forward(self, tokens: Tensor, hints: Hints | None = None) -> Routing:
+        if (native := twins()) is None or not self._is_plain():
+            return super().forward(tokens, hints)
+        logits, scores, choices, weights = native.route(tokens, self.weight, self.config.top_k)
+        return Routing(logits, scores, choices, choices, weights)
+
+    def _is_plain(self) -> bool:
+        """Whether, in evaluation, it takes the K largest of each token's softmax."""
+        config = self.config
+        free = self.balance.bias is None and config.expert_groups == config.top_groups
+        return type(self) is SoftmaxRouter and config.route_by == "token" and free
 
 
 @register_router("sigmoid")

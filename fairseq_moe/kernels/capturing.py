@@ -1,0 +1,104 @@
+"""Runs a step of fixed shapes as one launch: a CUDA graph on a GPU, and a tape on a CPU."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+Step = Callable[[], None]
+Replay = Callable[[int], None]
+"""It takes that many steps."""
+
+HOST_READS = {"item", "tolist", "numpy", "nonzero", "unique", "bincount", "masked_select"}
+HOST_READS |= {"__bool__", "__int__", "__float__", "__index__", "__array__", "repeat_interleave"}
+
+logger = logging.getLogger(__name__)
+
+
+class _Watching(TorchFunctionMode):
+    """For a value or a shape that depends on a tensor's contents, which a replay would freeze."""
+
+    saw_a_read = False
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if name in ("__getitem__", "__setitem__"):
+            index = args[1] if isinstance(args[1], tuple) else args[1:2]
+            self.saw_a_read |= any(getattr(each, "dtype", None) is torch.bool for each in index)
+        self.saw_a_read |= name in HOST_READS or (name == "where" and len(args) == 1 and not kwargs)
+        return function(*args, **kwargs or {})
+
+
+class Captured:
+    """Captures a step when it first runs, and replays it from then on."""
+
+    def __init__(self, capture: Callable[[Step], Replay | None] | None) -> None:
+        self._capture = capture
+        self.replay: Replay | None = None
+
+    def __call__(self, step: Step, times: int) -> None:
+        if self._capture is not None:
+            self.replay, self._capture, times = self._capture(step), None, times - 1
+        (self.replay or partial(_repeat, step))(times)
+
+
+def _repeat(step: Step, times: int) -> None:
+    for _ in range(times):
+        step()
+
+
+def as_tape(step: Step, idle: Tensor) -> Replay | None:
+    """Take one step, and return what takes the next ones, if anything can."""
+    with _Watching() as watching:
+        tape = import_module("fairseq_moe.kernels.native.tape").Tape(step, idle)
+    return None if watching.saw_a_read else tape
+
+
+def as_graph(step: Step, state: list[Tensor], faster: Step | None = None) -> Replay | None:
+    """Like `as_tape`. The graph is of `faster` if given, and must change `state` as `step` does.
+
+    A step may write to other tensors too, if it would write the same again.
+    """
+    before = [tensor.clone() for tensor in state]
+    with _Watching() as watching:
+        step()
+    if watching.saw_a_read:
+        return None
+    expected = [tensor.clone() for tensor in state]
+    try:
+        torch._foreach_copy_(state, before)
+        replay = _graph_of(faster or step, state[0].device)
+        torch._foreach_copy_(state, before)
+        replay()
+        if _agree(state, expected):
+            return partial(_repeat, replay)
+        cause = "it disagrees with the plain step"
+    except Exception as error:  # A compiler or a driver can raise anything.
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    finally:
+        torch._foreach_copy_(state, expected)
+    logger.warning("decoding does without a CUDA graph, which fails here (%s)", cause)
+    return None
+
+
+def _graph_of(step: Step, device: torch.device) -> Step:
+    with torch.cuda.device(device):
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step()  # Libraries set themselves up for each stream, which a capture forbids.
+        torch.cuda.current_stream().wait_stream(stream)
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            step()
+    return graph.replay
+
+
+def _agree(actual: list[Tensor], expected: list[Tensor]) -> bool:
+    """By their floats, since a compiler's rounding may reorder words whose scores nearly tie."""
+    pairs = zip(actual, expected, strict=True)
+    return all(torch.allclose(a, b, 0.02, 0.1) for a, b in pairs if a.is_floating_point())

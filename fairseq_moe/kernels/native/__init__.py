@@ -1,0 +1,11 @@
+"""Numba kernels for decoding on a CPU. They compile once, for all models and shapes.
+
+These are the twins of torch code elsewhere in the package. All take and give fp32.
+"""
+
+from fairseq_moe.kernels.native.attention import attend, store
+from fairseq_moe.kernels.native.experts import route, sorted_dispatch
+from fairseq_moe.kernels.native.rows import layer_norm
+from fairseq_moe.kernels.native.words import choose_words
+
+__all__ = ["attend", "choose_words", "layer_norm", "route", "sorted_dispatch", "store"]

@@ -1,0 +1,76 @@
+"""How these models take a step on their device, and the places that are kept for the next search."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from importlib import import_module
+from threading import Lock
+from typing import Any, NamedTuple
+
+import torch
+
+from fairseq_moe.errors import SettingError
+from fairseq_moe.kernels.capturing import Captured, Replay, as_graph, as_tape
+from fairseq_moe.search.places import Places, Shape
+from fairseq_moe.search.requests import Intake
+from fairseq_moe.search.rules import Rules
+from fairseq_moe.transformer.compiling import compiled
+from fairseq_moe.transformer.inference import linear_maps
+from fairseq_moe.transformer.model import Transformer
+
+KEPT_PLACES = 6  # Shapes, for each worker.
+
+
+class Station(NamedTuple):
+    """All that a worker needs for one shape."""
+
+    intake: Intake
+    places: Places
+    step: Replay
+
+
+class Stepper:
+    def __init__(self, models: Sequence[Transformer], is_fixed: bool, compile: bool) -> None:
+        """Only weights that are fixed can be compiled or captured."""
+        weight = models[0].decoder.embed_tokens.weight
+        self.models, self.device, self.is_fixed = models, weight.device, is_fixed
+        self._compiles, self.is_native = compile, compile and weight.is_cpu
+        self._kept: list[tuple[Any, Station]] = []
+        self._lock, self.most_kept = Lock(), KEPT_PLACES if is_fixed else 0
+        for model in models if self.is_native else ():
+            if model.decoder.embed_tokens.weight.dtype != torch.float32:
+                raise SettingError(
+                    "compiled decoding on a CPU runs in fp32 or int8; choose one, or do not compile."
+                )
+            for module in linear_maps(model):  # A tape must not record their making.
+                module.for_decoding.of(module.weight)  # type: ignore[union-attr]
+
+    def running(self, threads: int) -> AbstractContextManager:
+        if not self.is_native:
+            return nullcontext()
+        return import_module("fairseq_moe.kernels.native.launching").natively(threads)
+
+    @contextmanager
+    def station(self, rules: Rules, shape: Shape, threads: int) -> Iterator[Station]:
+        """The caller has it to itself, and leaves its places free."""
+        key = rules, shape, threads
+        with self._lock:
+            index = next((n for n, (other, _) in enumerate(self._kept) if other == key), None)
+            kept = None if index is None else self._kept.pop(index)[1]
+        station = kept or self._new_station(rules, shape)
+        yield station
+        with self._lock:
+            self._kept = [(key, station), *self._kept][: self.most_kept]
+
+    def _new_station(self, rules: Rules, shape: Shape) -> Station:
+        places = Places(self.models, rules, shape)
+        step, capture = places.step, None
+        if self.is_native:
+            capture = partial(as_tape, idle=places.beams.idle.flatten())
+        elif self.device.type == "cpu":
+            step = places.trimmed_step
+        elif self.is_fixed and self.device.type == "cuda":
+            faster = partial(compiled(Places.step), places) if self._compiles else None
+            capture = partial(as_graph, state=places.beams.tensors(), faster=faster)
+        intake = Intake(self.models, rules, shape, self.is_native)
+        return Station(intake, places, partial(Captured(capture), step))
