@@ -1,11 +1,15 @@
 """`Translator` on an MoE model, beside CTranslate2 on its dense twin."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
+from itertools import product
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from fairseq.data import Dictionary
@@ -41,6 +45,8 @@ CASES = [
     ),
 ]
 PRECISIONS = {"fp32": "float32", "int8": "int8"}
+RATIOS = ("fp32", "fp32"), ("int8", "int8"), ("int8", "fp32")
+ROUNDS = 5
 Engine = Callable[[list[list[str]]], list[list[str]]]
 
 
@@ -50,15 +56,18 @@ def _sources(models: Models) -> tuple[Dictionary, list[list[str]]]:
     return words, [words.string(sentence).split() for sentence in dataset]
 
 
-def _speed(engine: Engine, sources: list[list[str]], case: Case, runs: int = 2) -> float:
-    """Sentences a second in the best of some runs."""
-    calls, seconds = [[source] for source in sources] if case.batch == 1 else [sources], []
-    for _ in range(runs):
+def speeds(
+    engines: dict[Any, Engine], sources: list[list[str]], case: Case, rounds: int
+) -> dict[Any, float]:
+    """The median sentences a second. The engines take turns, so that all meet the same noise."""
+    calls = [[source] for source in sources] if case.batch == 1 else [sources]
+    seconds = defaultdict(list)
+    for _, (name, engine) in product(range(rounds), engines.items()):
         start = time.perf_counter()
         for call in calls:
             engine(call)
-        seconds.append(time.perf_counter() - start)
-    return len(sources) / min(seconds)
+        seconds[name].append(time.perf_counter() - start)
+    return {name: len(sources) / median(own) for name, own in seconds.items()}
 
 
 def our_engine(models: Models, case: Case, precision: str, compile: bool) -> Engine:
@@ -81,23 +90,18 @@ def our_engine(models: Models, case: Case, precision: str, compile: bool) -> Eng
     return translate
 
 
-def ours(models: Models, case: Case, precision: str, compile: bool) -> float:
-    return _speed(our_engine(models, case, precision, compile), _sources(models)[1], case, 3)
-
-
-def ctranslate2(models: Models, case: Case) -> dict[str, float]:
-    """By precision, with its best use of the cores and its best size of a batch."""
+def their_engines(models: Models, case: Case, sources: list[list[str]]) -> dict[str, Engine]:
+    """By precision, with CTranslate2's best use of the cores and its best size of a batch."""
     library, cores = import_module("ctranslate2"), torch.get_num_threads()
     import_module("fairseq_moe.plugin")
-    sources, speeds = _sources(models)[1], {}
     lengths = dict.fromkeys(("min_decoding_length", "max_decoding_length"), case.length)
-    options = {"beam_size": case.beam} | (lengths if case.length else {"length_penalty": 1})
+    options = {"beam_size": case.beam} | (lengths if case.length else {})
     # Workers on separate sentences would measure throughput where one sentence measures latency.
     settings = [(1, threads, 1) for threads in {1, cores}]
     if case.batch > 1:
-        sizes = [size for size in (16, 32, 64, 128, 256) if size * case.beam <= 640]
+        sizes = [rows // case.beam for rows in (80, 160, 320, 640)]
         settings = [(cores, 1, size) for size in sizes if size * cores <= len(sources)]
-        settings += [(1, cores, size) for size in sizes[-3::2]]
+        settings.append((1, cores, sizes[-2]))
     with TemporaryDirectory() as folder:
         converter = library.converters.FairseqConverter(str(models.dense), str(models.data))
         converter.convert(folder, force=True)
@@ -107,30 +111,33 @@ def ctranslate2(models: Models, case: Case) -> dict[str, float]:
             translator = library.Translator(folder, compute_type=kind, **use)
             return partial(translator.translate_batch, max_batch_size=size, **options)
 
-        for precision, kind in PRECISIONS.items():
-            tried = {each: _speed(engine(kind, *each), sources, case, 1) for each in settings}
-            best = max(tried, key=tried.__getitem__)
-            speeds[precision] = max(tried[best], _speed(engine(kind, *best), sources, case, 3))
-    return speeds
+        def best(kind: str) -> Engine:
+            tried = speeds({each: engine(kind, *each) for each in settings}, sources, case, 2)
+            return engine(kind, *max(tried, key=tried.__getitem__))
+
+        return {f"CTranslate2 {precision}": best(kind) for precision, kind in PRECISIONS.items()}
+
+
+def compare(models: Models, case: Case) -> dict[str, float]:
+    sources = _sources(models)[1]
+    engines = {"not compiled": our_engine(models, case, "fp32", False)}
+    engines |= {precision: our_engine(models, case, precision, True) for precision in PRECISIONS}
+    engines |= their_engines(models, case, sources)
+    return speeds(engines, sources, case, ROUNDS)
 
 
 def print_comparison(name: str, models: Models, case: Case) -> None:
-    theirs = harness.in_new_process(ctranslate2, models, case)
-    eager = harness.in_new_process(ours, models, case, "fp32", False)
-    compiled = {each: harness.in_new_process(ours, models, case, each, True) for each in PRECISIONS}
-    speeds = eager, *compiled.values(), *theirs.values()
-    ratios = (
-        *(compiled[each] / theirs[each] for each in PRECISIONS),
-        compiled["int8"] / theirs["fp32"],
-    )
+    found = harness.in_new_process(compare, models, case)
     harness.print_row(
-        name, *(f"{x:,.{int(x < 100)}f}" for x in speeds), *(f"{x:.2f}x" for x in ratios)
+        name,
+        *(f"{speed:,.{int(speed < 100)}f}" for speed in found.values()),
+        *(f"{found[ours] / found[f'CTranslate2 {theirs}']:.2f}x" for ours, theirs in RATIOS),
     )
 
 
 def print_header() -> None:
     systems = "not compiled", "fp32", "int8", "CTranslate2 fp32", "CTranslate2 int8"
-    harness.print_header("Case", *systems, "fp32 / fp32", "int8 / int8", "int8 / fp32")
+    harness.print_header("Case", *systems, *map(" / ".join, RATIOS))
 
 
 def run() -> None:

@@ -99,7 +99,7 @@ def _rows(size: str, counts: list[int], device: str, kernels: list[str]) -> Iter
             harness.write_corpus(Path(folder), 32000, 25, 8192 if device == "cuda" else 4, split)
         model = decoding.random_model(Path(folder), size, training.OURS.format(8))
 
-        def speed(**overrides: str) -> float:
+        def speed(**overrides: object) -> float:
             flags = f"{folder} --path {model} --fp16 --batch-size 64 --min-len 25 --max-len-b 25"
             flags += f' --model-overrides "{overrides}"'
             return decoding.generate(flags, folder)[0]

@@ -1,9 +1,11 @@
-"""Counts what an update sends to an accelerator, whose host pays for each operation.
+"""Counts what an update and a decoding step send to an accelerator, whose host pays for each operation.
 
 Ours runs on torch's meta device, where any read by the host raises. fairseq's own model reads from
 the device, so it is counted on the CPU.
 """
 
+import logging
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +25,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks import harness
 from fairseq_moe.kernels import hardware
 from fairseq_moe.plugin.model import is_ours
+from fairseq_moe.search.places import Places, Shape
+from fairseq_moe.search.rules import Rules
+from fairseq_moe.text.coding import EOS, PAD, UNK
 
 STOCK = "--arch transformer --criterion label_smoothed_cross_entropy"
 OURS = "--arch moe_transformer --criterion moe_label_smoothed_cross_entropy --moe-expert-count {}"
@@ -74,8 +79,8 @@ def _kernels_of_a_gpu() -> Iterator[None]:
         yield
 
 
-def count(flags: str, device: str, dtype: torch.dtype = torch.float16) -> tuple[int, int]:
-    """The operations of a padded batch's forward and backward pass, and of the rest of an update."""
+def _build(flags: str) -> tuple[Namespace, Any, Any, Any]:
+    """The arguments, their config, the task and the model."""
     with TemporaryDirectory() as folder:
         for language in "ab":
             words = "".join(f"w{index} 1\n" for index in range(WORDS))
@@ -85,7 +90,13 @@ def count(flags: str, device: str, dtype: torch.dtype = torch.float16) -> tuple[
         )
         cfg = convert_namespace_to_omegaconf(args)
         task = tasks.setup_task(cfg.task)
-    model, criterion = task.build_model(cfg.model), task.build_criterion(cfg.criterion)
+    return args, cfg, task, task.build_model(cfg.model)
+
+
+def count(flags: str, device: str, dtype: torch.dtype = torch.float16) -> tuple[int, int]:
+    """The operations of a padded batch's forward and backward pass, and of the rest of an update."""
+    args, cfg, task, model = _build(flags)
+    criterion = task.build_criterion(cfg.criterion)
     lines = [F.pad(torch.randint(4, WORDS, (10 + n % 15,)), (0, 1), value=2) for n in range(160)]
     sample = collate([{"id": n, "source": lines[n], "target": lines[-n]} for n in range(160)], 1, 2)
     if device == "meta":
@@ -108,7 +119,31 @@ def count(flags: str, device: str, dtype: torch.dtype = torch.float16) -> tuple[
     return passes.total, rest.total
 
 
+@torch.inference_mode()
+def count_our_step(experts: int) -> int:
+    model = _build(OURS.format(experts))[-1].to("meta", torch.float16).eval()
+    places = Places([model], Rules(5, PAD, UNK, EOS), Shape(64, 24, 16))
+    for _ in range(2):
+        with _kernels_of_a_gpu(), Counter("meta") as counter:
+            places.step()
+    return counter.total
+
+
+def count_stock_step() -> int:
+    """What one more word adds to a search."""
+    *_, task, model = _build(STOCK)
+    tokens, totals = torch.randint(4, WORDS, (64, 16)), []
+    sample = {"net_input": {"src_tokens": tokens, "src_lengths": torch.full((64,), 16)}}
+    for length in (4, 5):
+        generator = task.build_generator([model], Namespace(min_len=length, max_len_b=length))
+        with _kernels_of_a_gpu(), Counter("cpu") as counter:
+            generator.generate([model], sample)
+        totals.append(counter.total)
+    return totals[1] - totals[0]
+
+
 def run() -> None:
+    logging.getLogger("fairseq.tasks.translation").setLevel(logging.WARNING)
     harness.print_header("Operations", "Forward and backward", "Rest of the update")
     cases = {"stock dense": (STOCK, "cpu")}
     cases |= {f"ours, {experts} experts": (OURS.format(experts), "meta") for experts in (8, 128)}
@@ -118,3 +153,8 @@ def run() -> None:
     with patch.object(hardware, "fuses_grouped_mm", return_value=True):
         counts = count(OURS.format(8), "meta", torch.bfloat16)
     harness.print_row("ours, bf16 on `grouped_mm`", *map(str, counts))
+
+    harness.print_header("Operations", "A decoding step")
+    harness.print_row("stock dense", str(count_stock_step()))
+    for experts in (8, 128):
+        harness.print_row(f"ours, {experts} experts", str(count_our_step(experts)))

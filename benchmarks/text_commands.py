@@ -1,5 +1,6 @@
 """The commands that read raw text, from start to end, on an input and on one ten times larger."""
 
+import os
 import shlex
 import subprocess
 import sys
@@ -31,9 +32,12 @@ def run(model: Path, testpref: str) -> None:
     harness.print_header("Command", "The test set", "Ten times it")
     with TemporaryDirectory() as folder:
         Path(folder, "line").write_text(next(lines_of(paths[source])))
+        os.environ["NUMBA_CACHE_DIR"] = folder
         rows: dict[str, list[str]] = {
+            "first --compile, one line": [_seconds(f"{translate} {folder}/line --compile"), ""],
             "importing torch alone": [_seconds("-c 'import torch'"), ""],
             "translate, one line": [_seconds(f"{translate} {folder}/line"), ""],
+            "translate --compile, one line": [_seconds(f"{translate} {folder}/line --compile"), ""],
         }
         for scale in (1, 10):
             prefix = f"{folder}/{scale}"
@@ -41,6 +45,8 @@ def run(model: Path, testpref: str) -> None:
                 Path(f"{prefix}.{language}").write_text("\n".join([*lines_of(path)] * scale))
             commands = {
                 "translate": f"{translate} {prefix}.{source}",
+                "translate --compile": f"{translate} {prefix}.{source} --compile",
+                "translate --compile, int8": f"{translate} {prefix}.{source} --compile --precision int8",
                 "evaluate, one direction": f"{COMMAND} evaluate {model} --testpref {prefix} "
                 f"--lang-pairs {source}-{target}",
                 f"prepare, {len(pairs)} directions": f"{COMMAND} prepare --trainpref {prefix} "

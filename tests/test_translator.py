@@ -89,6 +89,30 @@ def test_a_line_is_its_sentences_whatever_its_neighbours(translator, lines, seed
     assert translator.translate(iter(text), target_lang="de", beam=2) == expected
 
 
+@pytest.mark.parametrize(
+    "options", [{"workers": 3}, {"compile": True}, {"compile": True, "workers": 2}]
+)
+def test_workers_and_compiling_change_no_translation(multilingual, translator, lines, options):
+    expected = translator.translate(lines, "en", "fr")
+    other = Translator(multilingual, **options)
+    with ThreadPoolExecutor(3) as pool:
+        assert (
+            list(pool.map(lambda _: other.translate(lines, "en", "fr"), range(3))) == [expected] * 3
+        )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"workers": 0}, "--workers cannot be 0"),
+        ({"precision": "bf16", "compile": True}, "fp32 or int8"),
+    ],
+)
+def test_what_cannot_run_is_refused_at_once(multilingual, options, message):
+    with pytest.raises(SettingError, match=message):
+        Translator(multilingual, **options)
+
+
 def test_threads_get_their_own_answers(multilingual, lines):
     shared, targets = Translator(multilingual), ["de", "fr"] * 4
     with ThreadPoolExecutor(8) as pool:
@@ -122,11 +146,17 @@ def test_the_limit_follows_each_sentence_and_a_cut_is_named(bilingual, tmp_path,
     ]
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16", "int8"])
-def test_other_precisions_mostly_agree(multilingual, translator, lines, precision):
-    narrow = Translator(multilingual, precision)
+@pytest.mark.parametrize(
+    ("precision", "compile"), [("fp16", False), ("bf16", False), ("int8", False), ("int8", True)]
+)
+def test_other_precisions_mostly_agree(multilingual, translator, lines, precision, compile):
+    narrow = Translator(multilingual, precision, compile=compile)
+    # This model soon babbles, where any rounding changes its words. So the rest is checked by logits.
     pairs = zip(*(each.translate(lines, "en", "de") for each in (narrow, translator)), strict=True)
-    assert sum(ours == exact for ours, exact in pairs) > len(lines) / 2
+    assert sum(ours.split()[:2] == exact.split()[:2] for ours, exact in pairs) > len(lines) * 2 / 3
+    ids = torch.randint(4, 300, (2, 8, 9))
+    with torch.no_grad():
+        assert 0 < (narrow.model(*ids) - translator.model(*ids)).abs().mean() < 0.05
     assert narrow.parameter_counts == translator.parameter_counts
     with torch.autocast("cpu"):
         under_autocast = translator.translate(lines, "en", "de")

@@ -26,7 +26,7 @@ class ModelFlags:
         None, "hidden width of an expert; unset = the dense width", minimum=1
     )
     moe_top1_expert: bool = setting(False, "the same as --moe-top-k 1", scope="run")
-    moe_compile: bool = setting(False, "train each layer as one compiled graph", scope="run")
+    moe_compile: bool = setting(False, "compile training, or as an override decoding", scope="run")
     moe_search: str = setting(
         "auto", "auto is the fast search where it applies", choices=("auto", "fairseq"), scope="run"
     )

@@ -162,7 +162,6 @@ def _refuse_conflicts(config: TransformerConfig) -> None:
     needs_sizes_on_the_host = {
         "--moe-dispatch einsum": moe.dispatch == "einsum",
         "--moe-expert-parallel-size": moe.expert_parallel_size > 1,
-        f"--moe-router {moe.router}": moe.router_class.reads_whole_sentence,
     }
     conflicts += [
         (config.compile and used, f"--moe-compile does not work with {name}; drop one.")

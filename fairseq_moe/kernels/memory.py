@@ -23,12 +23,11 @@ def keep_freed_memory() -> None:
         mallopt(M_TRIM_THRESHOLD, -1)
 
 
-def zeros(shape: tuple[int, ...], like: Tensor, huge_pages: bool = False) -> Tensor:
-    """On a CPU, the system provides each page when it is first written."""
+def zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """On a CPU they lie in huge pages, which are read faster and provided when first written."""
     if not like.is_cpu or not math.prod(shape):
         return like.new_zeros(shape)
     pages = mmap.mmap(-1, math.prod(shape) * like.itemsize, mmap.MAP_PRIVATE)
-    if huge_pages:
-        with suppress(AttributeError, OSError):  # Not every system has them.
-            pages.madvise(mmap.MADV_HUGEPAGE)
+    with suppress(AttributeError, OSError):  # Not every system has them.
+        pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=like.dtype).view(shape)

@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from fairseq_moe.search.rules import Rules
@@ -21,22 +20,27 @@ Found = list[tuple[int, list[Hypothesis]]]
 
 
 def hypotheses(
-    totals: NDArray, parents: NDArray, words: NDArray, rules: Rules, wanted: int
-) -> list[Hypothesis]:
-    """The best first, from one place's trail (steps, 2 B). A model that gives NaN has none."""
+    totals: NDArray, parents: NDArray, words: NDArray, steps: NDArray, rules: Rules, wanted: int
+) -> list[list[Hypothesis]]:
+    """Each sentence's best first, from the trails (N, L, 2 B). A model that gives NaN has none."""
     beam = rules.beam
-    ended = (words[:, beam:] == rules.eos) & (totals[:, beam:] > -math.inf)
-    # As in fairseq, the first to arrive are kept, not the best.
-    steps, ranks = (index[:beam] for index in ended.nonzero())
-    columns = ranks + beam
-    scores = totals[steps, columns] / ((steps + 1.0) ** rules.length_penalty).astype(np.float32)
+    ended = (words[..., beam:] == rules.eos) & (totals[..., beam:] > -math.inf)
+    endings: list[list[tuple[float, int, int]]] = [[] for _ in steps]
+    for row, step, rank in zip(*(index.tolist() for index in ended.nonzero()), strict=True):
+        # As in fairseq, the first to arrive are kept, not the best.
+        if step < steps.item(row) and len(endings[row]) < beam:
+            score = totals.item(row, step, beam + rank) / (step + 1) ** rules.length_penalty
+            endings[row].append((score, step, beam + rank))
 
-    def traced(last: int, column: int, score: float) -> Hypothesis:
-        path = [column]
-        for step in range(last, 0, -1):
-            path.append(parents.item(step, path[-1]))
-        index = np.arange(last + 1), np.array(path[::-1])
-        return Hypothesis(words[index].tolist(), totals[index].tolist(), score)
+    def traced(row: int, score: float, last: int, column: int) -> Hypothesis:
+        own_words, own_totals = [], []
+        for step in range(last, -1, -1):
+            own_words.append(words.item(row, step, column))
+            own_totals.append(totals.item(row, step, column))
+            column = parents.item(row, step, column)
+        return Hypothesis(own_words[::-1], own_totals[::-1], score)
 
-    best = (-scores).argsort(kind="stable")[:wanted]
-    return [traced(steps.item(n), columns.item(n), scores.item(n)) for n in best]
+    return [
+        [traced(row, *ending) for ending in sorted(own, key=lambda ending: -ending[0])[:wanted]]
+        for row, own in enumerate(endings)
+    ]

@@ -116,13 +116,12 @@ class Places:
 
     def take_finished(self, places: NDArray, steps: NDArray, wanted: int) -> Found:
         """`steps` are those of all places."""
-        index, found = on_device(places, self.beams.words.device), []
-        trails = (each.index_select(0, index).cpu().numpy() for each in self.beams.trail)
-        for place, *trail in zip(places, *trails, strict=True):
-            totals, parents, words = (each[: steps[place]] for each in trail)
-            label, self.labels[place] = int(self.labels[place]), FREE
-            found.append((label, hypotheses(totals, parents, words, self.rules, wanted)))
-            if totals[-1, 0] == -math.inf:  # It may have met a NaN, which no mask would hide.
-                for memory in self.memories:
-                    memory.target[place] = memory.source[place] = 0
-        return found
+        index, steps = on_device(places, self.beams.words.device), steps[places]
+        totals, parents, words = (each[index].cpu().numpy() for each in self.beams.trail)
+        # A sentence that ran out of words may have met a NaN, which no mask would hide from the next.
+        for place in places[totals[np.arange(len(places)), steps - 1, 0] == -math.inf]:
+            for memory in self.memories:
+                memory.target[place] = memory.source[place] = 0
+        labels, self.labels[places] = self.labels[places].tolist(), FREE
+        found = hypotheses(totals, parents, words, steps, self.rules, wanted)
+        return list(zip(labels, found, strict=True))

@@ -16,7 +16,13 @@ from fairseq_moe.kernels.vocabulary_loss import vocabulary_loss
 from tests.support.commands import generate, train, training_flags
 from tests.support.grouped import check_backend, check_layer
 from tests.support.models import batch, build, loss_and_gradients
-from tests.support.searches import assert_same_hypotheses, both_searches, talkative
+from tests.support.searches import (
+    assert_same_hypotheses,
+    both_searches,
+    fast_search,
+    fixed,
+    talkative,
+)
 
 pytestmark = pytest.mark.gpu
 SHORT = (
@@ -48,7 +54,7 @@ def test_kernels(fused, kernel, dtype):
 
 
 @pytest.mark.parametrize(("kernel", "dtype"), FUSED)
-def test_no_sync_in_a_fused_layer_and_one_in_a_decoding_step(fused, kernel, dtype):
+def test_no_sync_in_a_fused_layer_or_a_decoding_step(fused, kernel, dtype):
     layer = MoELayer(64, 128, MoEConfig(kernel=kernel)).to("cuda", dtype)
     tokens, sample = torch.randn(99, 64, device="cuda", dtype=dtype), move_to_cuda(batch())
     built = build(f"--moe-kernel {kernel}")
@@ -73,7 +79,7 @@ def test_no_sync_in_a_fused_layer_and_one_in_a_decoding_step(fused, kernel, dtyp
         return sum("synchronizing CUDA operation" in str(warning.message) for warning in caught)
 
     assert syncs(train_layer) == 0
-    assert syncs(decode, 15) - syncs(decode, 5) == 10
+    assert syncs(decode, 15) - syncs(decode, 7) == 4  # Two reads after every fourth step.
 
 
 @pytest.mark.parametrize(
@@ -113,6 +119,20 @@ def test_routers_match_the_cpu_and_both_searches_agree(router):
     actual = loss_and_gradients(built, sample)[:2]
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3, check_device=False)
     assert_same_hypotheses(*both_searches([built], Namespace(max_len_b=12), sample))
+
+
+@pytest.mark.parametrize("flags", ["", "--moe-compile", "--moe-route-by sentence --moe-cmr"])
+def test_a_cuda_graph_gives_the_hypotheses_of_fairseq(caplog, flags):
+    built, sample = talkative(flags, 0, 700), move_to_cuda(batch())
+    built.model.cuda()
+    options = Namespace(max_len_b=40, no_repeat_ngram_size=3)
+    expected = both_searches([built], options, sample)[1]
+    fixed(built)
+    for _ in range(2):
+        assert_same_hypotheses(fast_search([built], options, sample), expected)
+    stations = built.model.shared_searcher.of([built.model])._stepper._kept
+    assert all(station.step.func.replay for _, station in stations)
+    assert "does without" not in caplog.text
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

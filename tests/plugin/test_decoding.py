@@ -26,6 +26,8 @@ def sources(data):
         "--batch-size 1 --seed 2",
         "--batch-size 7 --left-pad-source",
         "--model-overrides \"{'moe_search': 'fairseq'}\"",
+        "--model-overrides \"{'moe_compile': True}\"",
+        "--model-overrides \"{'moe_compile': True, 'moe_search': 'fairseq'}\"",
         "--model-overrides \"{'moe_dispatch': 'einsum'}\"",
         "--model-overrides \"{'moe_capacity_factor': 0.1}\"",
     ],
@@ -73,6 +75,10 @@ def test_interactive(data, trained, translations, sources):
 def test_from_pretrained(data, trained, translations, sources):
     hub = MoETransformerModel.from_pretrained(str(trained.parent), trained.name, str(data))
     assert hub.translate(sources, max_len_b=30) == translations
+    hub = MoETransformerModel.from_pretrained(
+        str(trained.parent), trained.name, str(data), moe_compile=True
+    )
+    assert [hub.translate(line, max_len_b=30) for line in sources[:4]] == translations[:4]
 
 
 def test_validate_repeats_the_loss_that_training_saw(data, trained):

@@ -41,6 +41,7 @@ def test_random_models_and_options_give_the_hypotheses_of_fairseq(monkeypatch, s
         "--moe-router sigmoid --moe-shared-experts 1 --activation-fn swiglu --moe-eom 0.2",
         "--moe-router cosine --moe-route-by sentence --moe-cmr --activation-fn gelu",
         "--moe-router hash --encoder-embed-dim 42 --decoder-embed-dim 42 --moe-fom 0.1",
+        "--moe-router expert_choice --decoder-moe-freq 0 --decoder-output-dim 24",
     ]
     members = [(rng.choice(variants), seed + i) for i in range(rng.choice([1, 1, 2]))]
     builts = [talkative(flags, own_seed, words) for flags, own_seed in members]

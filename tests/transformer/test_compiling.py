@@ -103,7 +103,8 @@ def test_a_gpu_s_kernels_are_captured(graphs, monkeypatch, hopper):
 @pytest.mark.parametrize("flags", ["--moe-dispatch einsum", "--moe-router expert_choice"])
 def test_what_needs_sizes_on_the_host_is_refused(flags):
     with pytest.raises(SettingError, match=f"--moe-compile does not work with {flags}"):
-        build(f"--moe-compile --decoder-moe-freq 0 {flags}")
+        built = build(flags := f"--moe-compile --decoder-moe-freq 0 {flags}")
+        Trainer(config(flags), built.task, built.model, built.criterion)
 
 
 def test_the_command_gives_the_same_losses_and_a_plain_checkpoint(data, tmp_path):

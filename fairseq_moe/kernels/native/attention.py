@@ -1,10 +1,18 @@
 """Attention that reads only the keys that a query may see."""
 
 import numpy as np
-from numba.extending import register_jitable
 from torch import Tensor
 
-from fairseq_moe.kernels.native.kernel import Bools1, Bools3, Floats3, Floats4, Ints1, Ints2, Kernel
+from fairseq_moe.kernels.native.kernel import (
+    Bools1,
+    Bools3,
+    Floats3,
+    Floats4,
+    Ints1,
+    Ints2,
+    Kernel,
+    helper,
+)
 from fairseq_moe.kernels.native.launching import CURRENT, is_idle, launch, new
 from fairseq_moe.kernels.native.vectors import LANES, exponentiate, load, save, total, vector
 
@@ -73,7 +81,7 @@ def _attend(
                 save(out, (sentence, place, head, column + LANES), right * shares[head])
 
 
-@register_jitable(forceinline=True)
+@helper
 def _list_slots(visible: Bools3, sentence: int, place: int, slots: Ints1) -> int:
     """It returns how many are visible, and adds three that may be read."""
     count = np.uint64(0)

@@ -37,6 +37,9 @@ SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.gl
 VERSION = hashlib.sha256(SOURCES).hexdigest()
 _FORMATS = {"int": "q", "float": "d"}
 
+# For a function that kernels call. It counts no references, and so may not allocate.
+helper = register_jitable(forceinline=True, error_model="numpy", _nrt=False)
+
 
 class Kernel:
     """Of a function whose first two arguments, `start` and `stop`, bound its share of a loop."""

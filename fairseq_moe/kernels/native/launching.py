@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba.extending import register_jitable
 from torch import Tensor
 
 from fairseq_moe.kernels.fusing import THREAD
-from fairseq_moe.kernels.native.kernel import Bools1, Kernel
+from fairseq_moe.kernels.native.kernel import Bools1, Kernel, helper
 from fairseq_moe.kernels.native.team import Call, Program
 
 # Roughly in multiply-adds: less than this is not worth another thread.
@@ -40,7 +39,7 @@ def natively(threads: int) -> Iterator[None]:
         THREAD.twins, CURRENT.threads = before
 
 
-@register_jitable(forceinline=True)
+@helper
 def is_idle(idle: Bools1, row: int, rows: int) -> bool:
     """Each flag stands for an equal run of rows."""
     return idle[row if rows == len(idle) else row * len(idle) // rows]

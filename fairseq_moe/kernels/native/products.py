@@ -28,7 +28,7 @@ class Panels:
         matrices = weight.detach().view(-1, *weight.shape[-2:])
         experts, self.width, inputs = matrices.shape
         count, depth = -(-self.width // PANEL), -(-inputs // 4) if is_int8 else inputs
-        self.panels = zeros((experts, count, depth + 1, PANEL), matrices, huge_pages=True)
+        self.panels = zeros((experts, count, depth + 1, PANEL), matrices)
         self.scales = matrices.new_empty(experts, self.width) if is_int8 else NO_BIAS
         for index, matrix in enumerate(matrices):
             matrix = F.pad(matrix, (0, 0, 0, -self.width % PANEL))

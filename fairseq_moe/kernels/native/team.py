@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic
 
-from fairseq_moe.kernels.native.kernel import Ints1, Ints2, Kernel
+from fairseq_moe.kernels.native.kernel import Ints1, Ints2, Kernel, helper
 from fairseq_moe.kernels.native.vectors import I64
 
 SPINS = 2000  # Before a waiting thread offers its core, in case the one it waits for has none.
@@ -68,7 +68,7 @@ def _work(start: int, stop: int, tasks: Ints2, times: int, counters: Ints1) -> N
     _wait(done, stop)
 
 
-@register_jitable
+@helper
 def _wait(counter: int, least: int) -> None:
     spins = 0
     while _read(counter) < least:

@@ -9,7 +9,9 @@ import operator
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_jitable, register_model
+from numba.extending import intrinsic, models, overload, register_model
+
+from fairseq_moe.kernels.native.kernel import helper
 
 LANES = 16
 I32, I64, F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
@@ -96,10 +98,10 @@ LOG2_E = 1 / math.log(2)
 TAYLOR = tuple(math.log(2) ** n / math.factorial(n) for n in range(6, -1, -1))
 
 
-@register_jitable(forceinline=True)
+@helper
 def exp(x):
     """Of numbers up to 0."""
-    power = maximum(x * LOG2_E, -126)
+    power = maximum(x * LOG2_E, -100)  # Products of less would soon be slow subnormal numbers.
     whole = _rounded(power)
     rest, series = power - whole, vector(TAYLOR[0])
     for coefficient in TAYLOR[1:]:
@@ -156,7 +158,7 @@ def save(_, array, index, value):
     return types.void(array, index, VECTOR), generate
 
 
-@register_jitable(forceinline=True)
+@helper
 def largest_of(row):
     """It ignores NaN."""
     best = vector(-math.inf)
@@ -165,7 +167,7 @@ def largest_of(row):
     return largest(best)
 
 
-@register_jitable(forceinline=True)
+@helper
 def exponentiate(row):
     """The numerators of a softmax, in place. It returns their sum."""
     peak, sums = largest_of(row), vector(0)
@@ -176,7 +178,7 @@ def exponentiate(row):
     return total(sums)
 
 
-@register_jitable(forceinline=True)
+@helper
 def dot(left, right):
     sums = vector(0)
     for start in range(0, len(left), LANES):

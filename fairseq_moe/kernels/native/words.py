@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-from numba.extending import register_jitable
 from torch import Tensor
 
 from fairseq_moe.kernels.native.kernel import (
@@ -17,6 +16,7 @@ from fairseq_moe.kernels.native.kernel import (
     Ints2,
     Ints3,
     Kernel,
+    helper,
 )
 from fairseq_moe.kernels.native.launching import launch, new
 from fairseq_moe.kernels.native.vectors import (
@@ -25,9 +25,13 @@ from fairseq_moe.kernels.native.vectors import (
     exp,
     largest_of,
     load,
+    maximum,
+    save,
     total,
     vector,
 )
+
+BLOCK = 8 * LANES
 
 
 def choose_words(logits: Tensor, beams: Any, rules: Any) -> None:
@@ -44,15 +48,21 @@ def choose_words(logits: Tensor, beams: Any, rules: Any) -> None:
     launch(_advance, places, 0, *candidates, *state, *current, *beams.trail, rules.eos)
 
 
-@register_jitable
-def _log_sum_exp(logits: Floats1) -> float:
-    peak, sums = largest_of(logits), vector(0)
+@helper
+def _log_sum_exp(logits: Floats1, peaks: Floats1) -> float:
+    """It also fills `peaks`: for each `BLOCK` of logits, the largest in each lane."""
+    for first in range(0, len(logits), BLOCK):
+        best = vector(-math.inf)
+        for start in range(first, first + BLOCK, LANES):
+            best = maximum(best, load(logits, start, -math.inf))
+        save(peaks, first // BLOCK * LANES, best)
+    peak, sums = largest_of(peaks), vector(0)
     for start in range(0, len(logits), LANES):
         sums = sums + exp(load(logits, start, -math.inf) - peak)
     return peak + np.log(total(sums))
 
 
-@register_jitable(forceinline=True)
+@helper
 def _offer(
     totals: Floats1, parents: Ints1, words: Ints1, score: float, parent: int, word: int
 ) -> None:
@@ -86,6 +96,7 @@ def _best_candidates(
     best_words: Ints2,
 ) -> None:
     beams, last_prefix = totals.shape[1], prefixes.shape[1] - 1
+    peaks = np.empty(-(-logits.shape[1] // BLOCK) * LANES, np.float32)
     for place in range(start, stop):
         best, parents, words = best_totals[place], best_parents[place], best_words[place]
         for rank in range(len(best)):
@@ -96,7 +107,7 @@ def _best_candidates(
             if idle[place, beam]:
                 continue
             row, so_far = logits[place * beams + beam], totals[place, beam]
-            normaliser = _log_sum_exp(row)
+            normaliser = _log_sum_exp(row, peaks)
             row[pad] = -math.inf
             row[unk] -= unk_penalty
             if forced != pad:
@@ -104,10 +115,16 @@ def _best_candidates(
                 continue
             if last_prefix <= step < min_length:
                 row[eos] = -math.inf
-            for first in range(0, len(row), LANES):
-                if any_above(load(row, first, -math.inf) - normaliser + so_far, best[-1]):
-                    for word in range(first, min(first + LANES, len(row))):
-                        _offer(best, parents, words, row[word] - normaliser + so_far, beam, word)
+            peaks[unk // BLOCK * LANES + unk % LANES] = math.inf  # Its penalty may be negative.
+            for first in range(0, len(peaks), LANES):
+                if not any_above(load(peaks, first, 0) - normaliser + so_far, best[-1]):
+                    continue
+                for lane in range(LANES):
+                    if peaks[first + lane] - normaliser + so_far > best[-1]:
+                        left = first // LANES * BLOCK
+                        for word in range(left + lane, min(left + BLOCK, len(row)), LANES):
+                            score = row[word] - normaliser + so_far
+                            _offer(best, parents, words, score, beam, word)
 
 
 @Kernel

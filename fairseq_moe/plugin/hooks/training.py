@@ -35,10 +35,8 @@ def _check_before_training(
         raise SettingError(f"this --arch has no experts for {NAME}; use --arch moe_transformer.")
     if is_ours(model):
         model.refuse_decoding_precision()
-        if model.config.compile and cfg.distributed_training.ddp_backend == "fully_sharded":
-            raise SettingError(
-                "--moe-compile does not work with --ddp-backend fully_sharded; drop one."
-            )
+        if model.config.compile:
+            _check_compiling(cfg, model)
     if cfg.checkpoint.best_checkpoint_metric.startswith("bleu") and is_ours(model):
         cfg.checkpoint.maximize_best_checkpoint_metric = True  # Nobody wants the worst.
     if groups_of(model):
@@ -133,3 +131,14 @@ def _check_criterion(model: Any, criterion: Any) -> None:
             getattr(MoECriterionConfig, name),
         ):
             raise SettingError(f"{flag(name)} does not work {reason}; drop it.")
+
+
+def _check_compiling(cfg: Any, model: Any) -> None:
+    """Decoding can compile with these."""
+    moe, backend = model.config.moe, cfg.distributed_training.ddp_backend
+    for name, is_used in (
+        (f"--ddp-backend {backend}", backend == "fully_sharded"),
+        (f"--moe-router {moe.router}", moe.router_class.reads_whole_sentence),
+    ):
+        if is_used:
+            raise SettingError(f"--moe-compile does not work with {name}; drop one.")
