@@ -1,11 +1,10 @@
 """`Translator` on an MoE model, beside CTranslate2 on its dense twin."""
 
-import time
-from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib import import_module
-from itertools import product
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -15,7 +14,7 @@ import torch
 from fairseq.data import Dictionary
 from fairseq.data.data_utils import load_indexed_dataset
 
-from benchmarks import harness
+from benchmarks import harness, rival
 from benchmarks.decoding import Case, Models, random_models
 from fairseq_moe.checkpoints.file import Checkpoint
 from fairseq_moe.checkpoints.loading import load_model
@@ -29,7 +28,7 @@ CASES = [
     Case(sentences=512),
     Case(sentences=50, batch=1),
     Case("base", sentences=128),
-    Case("base", sentences=8, batch=1),
+    Case("base", sentences=6, batch=1),
     Case(experts=64, sentences=512),
     Case(beam=1, sentences=2048),
     Case(length=100, sentences=64),
@@ -47,6 +46,7 @@ CASES = [
 PRECISIONS = {"fp32": "float32", "int8": "int8"}
 RATIOS = ("fp32", "fp32"), ("int8", "int8"), ("int8", "fp32")
 ROUNDS = 5
+Timer = Callable[[], float]
 Engine = Callable[[list[list[str]]], list[list[str]]]
 
 
@@ -56,18 +56,10 @@ def _sources(models: Models) -> tuple[Dictionary, list[list[str]]]:
     return words, [words.string(sentence).split() for sentence in dataset]
 
 
-def speeds(
-    engines: dict[Any, Engine], sources: list[list[str]], case: Case, rounds: int
-) -> dict[Any, float]:
-    """The median sentences a second. The engines take turns, so that all meet the same noise."""
-    calls = [[source] for source in sources] if case.batch == 1 else [sources]
-    seconds = defaultdict(list)
-    for _, (name, engine) in product(range(rounds), engines.items()):
-        start = time.perf_counter()
-        for call in calls:
-            engine(call)
-        seconds[name].append(time.perf_counter() - start)
-    return {name: len(sources) / median(own) for name, own in seconds.items()}
+def median_seconds(timers: dict[Any, Timer], rounds: int) -> dict[Any, float]:
+    """They take turns, so that all meet the same noise."""
+    runs = [{name: timer() for name, timer in timers.items()} for _ in range(rounds)]
+    return {name: median(run[name] for run in runs) for name in timers}
 
 
 def our_engine(models: Models, case: Case, precision: str, compile: bool) -> Engine:
@@ -90,40 +82,45 @@ def our_engine(models: Models, case: Case, precision: str, compile: bool) -> Eng
     return translate
 
 
-def their_engines(models: Models, case: Case, sources: list[list[str]]) -> dict[str, Engine]:
+def their_timers(
+    folder: str, case: Case, calls: list[list], process: ProcessPoolExecutor
+) -> dict[str, Timer]:
     """By precision, with CTranslate2's best use of the cores and its best size of a batch."""
-    library, cores = import_module("ctranslate2"), torch.get_num_threads()
-    import_module("fairseq_moe.plugin")
+    cores = torch.get_num_threads()
     lengths = dict.fromkeys(("min_decoding_length", "max_decoding_length"), case.length)
     options = {"beam_size": case.beam} | (lengths if case.length else {})
     # Workers on separate sentences would measure throughput where one sentence measures latency.
     settings = [(1, threads, 1) for threads in {1, cores}]
     if case.batch > 1:
-        sizes = [rows // case.beam for rows in (80, 160, 320, 640)]
-        settings = [(cores, 1, size) for size in sizes if size * cores <= len(sources)]
-        settings.append((1, cores, sizes[-2]))
-    with TemporaryDirectory() as folder:
-        converter = library.converters.FairseqConverter(str(models.dense), str(models.data))
-        converter.convert(folder, force=True)
+        most = -(-len(calls[0]) // cores)
+        sizes = {min(rows // case.beam, most) for rows in (160, 320, 640)}
+        settings = [*((cores, 1, size) for size in sizes), (1, cores, 320 // case.beam)]
 
-        def engine(kind: str, workers: int, threads: int, size: int) -> Engine:
-            use = {"inter_threads": workers, "intra_threads": threads}
-            translator = library.Translator(folder, compute_type=kind, **use)
-            return partial(translator.translate_batch, max_batch_size=size, **options)
+    def timer(kind: str, workers: int, threads: int, size: int) -> Timer:
+        arguments = (folder, kind, workers, threads), options | {"max_batch_size": size}, calls
+        return lambda: process.submit(rival.ctranslate2_seconds, *arguments).result()
 
-        def best(kind: str) -> Engine:
-            tried = speeds({each: engine(kind, *each) for each in settings}, sources, case, 2)
-            return engine(kind, *max(tried, key=tried.__getitem__))
+    def best(kind: str) -> Timer:
+        tried = median_seconds({each: timer(kind, *each) for each in settings}, 1)
+        return timer(kind, *min(tried, key=tried.__getitem__))
 
-        return {f"CTranslate2 {precision}": best(kind) for precision, kind in PRECISIONS.items()}
+    return {f"CTranslate2 {precision}": best(kind) for precision, kind in PRECISIONS.items()}
 
 
 def compare(models: Models, case: Case) -> dict[str, float]:
-    sources = _sources(models)[1]
-    engines = {"not compiled": our_engine(models, case, "fp32", False)}
-    engines |= {precision: our_engine(models, case, precision, True) for precision in PRECISIONS}
-    engines |= their_engines(models, case, sources)
-    return speeds(engines, sources, case, ROUNDS)
+    """Sentences a second."""
+    sources = _sources(models)[1][: case.sentences]
+    calls = [[source] for source in sources] if case.batch == 1 else [sources]
+    ours = {precision: our_engine(models, case, precision, True) for precision in PRECISIONS}
+    timers: dict[str, Timer] = {name: partial(rival.seconds, ours[name], calls) for name in ours}
+    median_seconds(timers, 1)  # They record their tapes.
+    with TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as process:
+        import_module("fairseq_moe.plugin")
+        converter = import_module("ctranslate2").converters.FairseqConverter
+        converter(str(models.dense), str(models.data)).convert(folder, force=True)
+        timers |= their_timers(folder, case, calls, process)
+        seconds = median_seconds(timers, ROUNDS)
+    return {name: len(sources) / seconds[name] for name in timers}
 
 
 def print_comparison(name: str, models: Models, case: Case) -> None:
@@ -136,7 +133,7 @@ def print_comparison(name: str, models: Models, case: Case) -> None:
 
 
 def print_header() -> None:
-    systems = "not compiled", "fp32", "int8", "CTranslate2 fp32", "CTranslate2 int8"
+    systems = "fp32", "int8", "CTranslate2 fp32", "CTranslate2 int8"
     harness.print_header("Case", *systems, *map(" / ".join, RATIOS))
 
 
@@ -149,5 +146,5 @@ def run() -> None:
 
 def run_trained(models: Models) -> None:
     print_header()
-    print_comparison("in batches", models, Case(length=0))
-    print_comparison("single sentences", models, Case(length=0, batch=1))
+    print_comparison("in batches", models, Case(length=0, sentences=1000))
+    print_comparison("single sentences", models, Case(length=0, batch=1, sentences=100))

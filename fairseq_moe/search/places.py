@@ -16,7 +16,6 @@ from fairseq_moe.search.candidates import choose_words
 from fairseq_moe.search.finished import Found, hypotheses
 from fairseq_moe.search.memory import Memory
 from fairseq_moe.search.rules import Rules
-from fairseq_moe.transformer.decoder import Step
 from fairseq_moe.transformer.layout import Layout
 from fairseq_moe.transformer.model import Transformer
 
@@ -61,31 +60,21 @@ class Sentences:
 
 class Places:
     def __init__(self, models: Sequence[Transformer], rules: Rules, shape: Shape) -> None:
-        self.models, self.rules, self.shape = models, rules, shape
+        self.rules, self.shape = rules, shape
         self.contents = Sentences.empty(models, rules.beam, shape)
         self.labels, self.beams = self.contents.labels, self.contents.beams
         self.memories = self.contents.memories
+        self._members = list(zip(models, self.memories, strict=True))
 
     def step(self) -> None:
         """From each hypothesis's last word to its next, with fixed shapes and no read by the host."""
-        idle = self.beams.idle
-        skips = all(model.config.moe.router_class.reads_one_token for model in self.models)
-        layout = Layout(len(idle), self.rules.beam, padding=idle.flatten() if skips else None)
-        self._step(layout, self.shape.length, self.shape.source_length)
+        logits = [memory.logits(model, self.beams) for model, memory in self._members]
+        choose_words(logits, self.beams, Layout(self.shape.places, self.rules.beam), self.rules)
 
     def trimmed_step(self) -> None:
-        """The same for a host that reads for free: it leaves out idle rows and unused positions."""
-        beams = self.beams
-        source_length = int(self.memories[0].source_visible[beams.room > 0].sum(1).max())
-        self._step(Layout.of(beams.idle), int(beams.positions.max()) + 1, source_length)
-
-    def _step(self, layout: Layout, length: int, source_length: int) -> None:
-        beams, logits = self.beams, []
-        visible = beams.visible[:, None, :, :length].flatten(3)
-        for model, memory in zip(self.models, self.memories, strict=True):
-            reached = min(length, model.config.decoder.max_length)
-            step = Step(beams.words, beams.positions, reached, layout, visible)
-            logits.append(memory.logits(model, step, source_length))
+        """The same for a host that reads for free: it leaves out idle rows and unused slots."""
+        beams, layout = self.beams, Layout.of(self.beams.idle)
+        logits = [memory.trimmed_logits(model, beams, layout) for model, memory in self._members]
         choose_words(logits, beams, layout, self.rules)
 
     def progress(self) -> tuple[NDArray, NDArray]:

@@ -72,6 +72,8 @@ class Searcher:
             return 1
         if self._workers:
             return max(1, min(self._workers, sentences))
+        if not stepper.is_native:  # Its steps are mostly Python, which runs one thread at a time.
+            return 1
         return max(1, min(cores, sentences, sentences * beam // FEWEST_HYPOTHESES))
 
 

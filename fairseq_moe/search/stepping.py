@@ -67,7 +67,7 @@ class Stepper:
         step, capture = places.step, None
         if self.is_native:
             capture = partial(as_tape, idle=places.beams.idle.flatten())
-        elif self.device.type == "cpu":
+        elif self.device.type == "cpu" and shape.places > 1:  # One place has little to leave out.
             step = places.trimmed_step
         elif self.is_fixed and self.device.type == "cuda":
             faster = partial(compiled(Places.step), places) if self._compiles else None

@@ -22,7 +22,7 @@ class Capacity(NamedTuple):
     """When no sentence waits for a place."""
 
 
-CPU, GPU = Capacity(320, 24_000, 1, 1), Capacity(2560, 128_000, 4, 4)
+CPU, GPU = Capacity(640, 24_000, 1, 1), Capacity(2560, 128_000, 4, 4)
 NATIVE = Capacity(320, 24_000, 2, 24)  # Its idle places cost nothing.
 MOST_LOGITS = 2**27
 SHORTEST_SOURCE = 16

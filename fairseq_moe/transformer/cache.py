@@ -44,12 +44,15 @@ class SlotCache(LayerCache):
     `target` is (S, L, beams, H, d).
     """
 
-    positions: Tensor | None = None
-    """(S, beams) Where this step writes."""
+    where: Tensor | None = None
+    """This step's positions (S, beams), or if it leaves rows out, their slots among all (T)."""
 
     def extend(self, new: KeysValues) -> KeysValues:
-        assert self.target is not None and self.positions is not None
+        assert self.target is not None and self.where is not None
         for slots, rows in zip(self.target, new, strict=True):
-            store(slots, self.positions, rows.transpose(1, 2))
+            if self.where.dim() == 1:
+                slots.flatten(0, 2).index_copy_(0, self.where, rows[:, :, 0].to(slots.dtype))
+            else:
+                store(slots, self.where, rows.transpose(1, 2))
         keys, values = (slots.flatten(1, 2).transpose(1, 2) for slots in self.target)
         return keys, values

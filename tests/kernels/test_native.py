@@ -17,7 +17,7 @@ from fairseq_moe.kernels.attention import attend
 from fairseq_moe.kernels.capturing import as_tape
 from fairseq_moe.kernels.decoding_weights import quantised
 from fairseq_moe.kernels.grouped_linear import grouped_linear
-from fairseq_moe.kernels.native import launching
+from fairseq_moe.kernels.native import launching, team
 from fairseq_moe.kernels.native.launching import natively
 from fairseq_moe.kernels.native.products import PanelWeights
 from fairseq_moe.transformer.inference import prepare_for_decoding
@@ -27,6 +27,7 @@ from tests.support.commands import ROOT
 @pytest.fixture(autouse=True)
 def shared_among_threads(monkeypatch):
     monkeypatch.setattr(launching, "SHARE", 1)
+    monkeypatch.setattr(team, "WORTH_WAKING", 1)
     with torch.no_grad():
         yield
 

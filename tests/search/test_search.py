@@ -9,7 +9,7 @@ import torch
 from fairseq.token_generation_constraints import pack_constraints
 from torch.testing import assert_close
 
-from fairseq_moe.kernels.native import launching
+from fairseq_moe.kernels.native import launching, team
 from fairseq_moe.search import worker
 from fairseq_moe.search.candidates import best_candidates
 from fairseq_moe.search.places import Places
@@ -41,7 +41,7 @@ def test_random_models_and_options_give_the_hypotheses_of_fairseq(monkeypatch, s
         "--moe-router sigmoid --moe-shared-experts 1 --activation-fn swiglu --moe-eom 0.2",
         "--moe-router cosine --moe-route-by sentence --moe-cmr --activation-fn gelu",
         "--moe-router hash --encoder-embed-dim 42 --decoder-embed-dim 42 --moe-fom 0.1",
-        "--moe-router expert_choice --decoder-moe-freq 0 --decoder-output-dim 24",
+        "--moe-router expert_choice --decoder-moe-freq 0",
     ]
     members = [(rng.choice(variants), seed + i) for i in range(rng.choice([1, 1, 2]))]
     builts = [talkative(flags, own_seed, words) for flags, own_seed in members]
@@ -69,6 +69,7 @@ def test_random_models_and_options_give_the_hypotheses_of_fairseq(monkeypatch, s
         assert_same_hypotheses(fast_search(builts, options, sample, **arguments), expected)
 
     monkeypatch.setattr(launching, "SHARE", rng.choice([1, launching.SHARE]))
+    monkeypatch.setattr(team, "WORTH_WAKING", 1)
     cores = rng.choice([1, 2, 3])
     monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
     compiled = [

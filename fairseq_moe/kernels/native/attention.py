@@ -82,7 +82,7 @@ def _attend(
 
 
 @helper
-def _list_slots(visible: Bools3, sentence: int, place: int, slots: Ints1) -> int:
+def _list_slots(visible: Bools3, sentence: int, place: int, slots: Ints1) -> np.int64:
     """It returns how many are visible, and adds three that may be read."""
     count = np.uint64(0)
     if len(visible):

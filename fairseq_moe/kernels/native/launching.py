@@ -53,7 +53,7 @@ def new(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 def launch(kernel: Kernel, count: int, work: int, *arguments: Any) -> None:
     """Run a kernel's loop from 0 to `count`."""
     parts = max(1, min(CURRENT.threads, count, work // SHARE))
-    call = Call(kernel, np.array(kernel.encode(arguments), np.int64), count, parts)
+    call = Call(kernel, np.array(kernel.encode(arguments), np.int64), count, work, parts)
     if parts == 1:
         kernel.run(call.arguments.ctypes.data, 0, count)
     else:

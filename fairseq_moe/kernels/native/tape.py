@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from fairseq_moe.kernels.native import launching
 from fairseq_moe.kernels.native.launching import CURRENT
@@ -35,7 +34,9 @@ class _Entry(NamedTuple):
 
 
 def _tensors(values: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    if isinstance(values, tuple | list):
+        return [tensor for value in values for tensor in _tensors(value)]
+    return [values] if isinstance(values, Tensor) else []
 
 
 def _address(tensor: Tensor) -> int:
@@ -116,7 +117,10 @@ class Tape(TorchDispatchMode):
             return result
         operation = partial(function, *args, **kwargs or {})
         result = operation()
-        reads, results = set(map(_address, _tensors((args, kwargs)))), _tensors(result)
+        reads, results = (
+            set(map(_address, _tensors((*args, *(kwargs or {}).values())))),
+            _tensors(result),
+        )
         if function._schema.is_mutable:
             self._entries.append(_Entry(operation, reads))
         elif makes := set(map(_address, results)) - reads:  # Else it is a view.

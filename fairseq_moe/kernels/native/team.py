@@ -11,6 +11,7 @@ from numba.extending import intrinsic
 from fairseq_moe.kernels.native.kernel import Ints1, Ints2, Kernel, helper
 from fairseq_moe.kernels.native.vectors import I64
 
+WORTH_WAKING = 2**25  # The work in a program, for each helper.
 SPINS = 2000  # Before a waiting thread offers its core, in case the one it waits for has none.
 
 _HELPERS = ThreadPoolExecutor(1024, "fairseq-moe-helper")  # It starts only those that it needs.
@@ -22,6 +23,8 @@ class Call(NamedTuple):
     arguments: np.ndarray
     count: int  # type: ignore[assignment]
     """The length of its loop."""
+    work: int
+    """Roughly in multiply-adds."""
     parts: int
 
 
@@ -33,12 +36,13 @@ class Program:
 
     def __init__(self, calls: list[Call]) -> None:
         tasks: list[tuple[int, ...]] = []
-        for kernel, arguments, count, parts in calls:
+        for kernel, arguments, count, _, parts in calls:
             where, earlier = (kernel.address, arguments.ctypes.data), len(tasks)
             bounds = [count * part // parts for part in range(parts + 1)]
             tasks += [(*where, *bounds[part : part + 2], earlier) for part in range(parts)]
         self._calls, self._tasks = calls, np.array(tasks, np.int64)
-        self._helpers = max(call.parts for call in calls) - 1
+        work = sum(call.work for call in calls)
+        self._helpers = min(max(call.parts for call in calls) - 1, work // WORTH_WAKING)
         self._described = self._tasks.ctypes.data, *self._tasks.shape
 
     def __call__(self, times: int = 1) -> None:
