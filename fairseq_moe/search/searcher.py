@@ -12,10 +12,11 @@ from fairseq_moe.kernels.threads import limit_this_thread
 from fairseq_moe.search.finished import Found
 from fairseq_moe.search.requests import Request
 from fairseq_moe.search.rules import Rules
-from fairseq_moe.search.stepping import KEPT_PLACES, Stepper
-from fairseq_moe.search.worker import Worker
+from fairseq_moe.search.stepping import Stepper
+from fairseq_moe.search.worker import Worker, capacity_of
 from fairseq_moe.transformer.model import Transformer
 
+CACHE_BYTES = 2**32  # For the full places of all workers, unless the user says how many.
 FEWEST_HYPOTHESES = 40  # Of a worker. With fewer, the cores do better to share each product.
 
 
@@ -40,7 +41,7 @@ class Searcher:
         cores = torch.get_num_threads()
         workers = self._worker_count(cores, len(requests), rules.beam)
         threads, stepper = max(1, cores // workers), self._stepper
-        stepper.most_kept = max(stepper.most_kept, KEPT_PLACES * workers * stepper.is_fixed)
+        stepper.kept_slots = max(stepper.kept_slots, 2 * workers * capacity_of(stepper).slots)
         stopped, turn = Event(), Lock()
 
         def deliver_in_turn(found: Found) -> None:
@@ -74,7 +75,10 @@ class Searcher:
             return max(1, min(self._workers, sentences))
         if not stepper.is_native:  # Its steps are mostly Python, which runs one thread at a time.
             return 1
-        return max(1, min(cores, sentences, sentences * beam // FEWEST_HYPOTHESES))
+        sizes = [model.config.decoder for model in stepper.models]
+        slot_bytes = sum(2 * 4 * each.layer_count * each.model_dim for each in sizes)
+        affordable = max(2, CACHE_BYTES // (slot_bytes * capacity_of(stepper).slots))
+        return max(1, min(cores, affordable, sentences, sentences * beam // FEWEST_HYPOTHESES))
 
 
 class SharedSearcher:

@@ -18,7 +18,7 @@ from fairseq_moe.transformer.compiling import compiled
 from fairseq_moe.transformer.inference import linear_maps
 from fairseq_moe.transformer.model import Transformer
 
-KEPT_PLACES = 6  # Shapes, for each worker.
+FEWEST_SLOTS = 2000  # What a small station counts as, since it holds its capture too.
 
 
 class Station(NamedTuple):
@@ -28,6 +28,10 @@ class Station(NamedTuple):
     places: Places
     step: Replay
 
+    @property
+    def slots(self) -> int:
+        return max(FEWEST_SLOTS, self.places.beams.idle.numel() * self.places.shape.length)
+
 
 class Stepper:
     def __init__(self, models: Sequence[Transformer], is_fixed: bool, compile: bool) -> None:
@@ -36,7 +40,9 @@ class Stepper:
         self.models, self.device, self.is_fixed = models, weight.device, is_fixed
         self._compiles, self.is_native = compile, compile and weight.is_cpu
         self._kept: list[tuple[Any, Station]] = []
-        self._lock, self.most_kept = Lock(), KEPT_PLACES if is_fixed else 0
+        self._lock = Lock()
+        self.kept_slots = 0
+        """The most that the stations between two searches may hold."""
         for model in models if self.is_native else ():
             if model.decoder.embed_tokens.weight.dtype != torch.float32:
                 raise SettingError(
@@ -60,7 +66,9 @@ class Stepper:
         station = kept or self._new_station(rules, shape)
         yield station
         with self._lock:
-            self._kept = [(key, station), *self._kept][: self.most_kept]
+            self._kept.insert(0, (key, station))
+            while sum(each.slots for _, each in self._kept) > self.kept_slots:
+                self._kept.pop()
 
     def _new_station(self, rules: Rules, shape: Shape) -> Station:
         places = Places(self.models, rules, shape)

@@ -25,7 +25,11 @@ class Capacity(NamedTuple):
 CPU, GPU = Capacity(640, 24_000, 1, 1), Capacity(2560, 128_000, 4, 4)
 NATIVE = Capacity(320, 24_000, 2, 24)  # Its idle places cost nothing.
 MOST_LOGITS = 2**27
-SHORTEST_SOURCE = 16
+SHORTEST_SOURCE = 32
+
+
+def capacity_of(stepper: Stepper) -> Capacity:
+    return GPU if stepper.device.type != "cpu" else NATIVE if stepper.is_native else CPU
 
 
 def _rounded_up(count: int) -> int:
@@ -49,9 +53,7 @@ class Worker:
         """`deliver` gets each sentence's `wanted` best hypotheses as it finishes."""
         self._stepper, self._rules, self._wanted, self._deliver = stepper, rules, wanted, deliver
         self._threads = threads
-        self._capacity = (
-            GPU if stepper.device.type != "cpu" else NATIVE if stepper.is_native else CPU
-        )
+        self._capacity = capacity_of(stepper)
 
     def search(self, requests: list[Request]) -> None:
         """They come by the length of their sources."""

@@ -167,8 +167,8 @@ def test_memory_follows_the_sentences_and_places_are_refilled(monkeypatch):
     hold(monkeypatch, 20)
     found = search(Searcher([talkative("", 0, 36).model.eval()], False), requests(30, limit=150))
     longest = max(len(each.words) for hypotheses in found.values() for each in hypotheses)
-    assert max(shape.length for shape in shapes) <= max(24, 2 * longest)
-    assert shapes[0] == Shape(places=5, length=24, source_length=16) and max(admitted) > 0
+    assert max(shape.length for shape in shapes) <= max(48, 2 * longest)
+    assert shapes[0] == Shape(places=5, length=48, source_length=32) and max(admitted) > 0
 
 
 def test_an_error_stops_all_workers_and_torch_keeps_its_threads():

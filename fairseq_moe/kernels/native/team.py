@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 from fairseq_moe.kernels.native.kernel import Ints1, Ints2, Kernel, helper
 from fairseq_moe.kernels.native.vectors import I64
 
-WORTH_WAKING = 2**25  # The work in a program, for each helper.
+WORTH_WAKING = 2**26  # The work in a program, for each helper.
 SPINS = 2000  # Before a waiting thread offers its core, in case the one it waits for has none.
 
 _HELPERS = ThreadPoolExecutor(1024, "fairseq-moe-helper")  # It starts only those that it needs.
