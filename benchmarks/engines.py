@@ -101,7 +101,8 @@ def their_timers(
         return lambda: process.submit(rival.ctranslate2_seconds, *arguments).result()
 
     def best(kind: str) -> Timer:
-        tried = median_seconds({each: timer(kind, *each) for each in settings}, 1)
+        tries = 3 if case.batch == 1 else 1  # Short runs are noisier.
+        tried = median_seconds({each: timer(kind, *each) for each in settings}, tries)
         return timer(kind, *min(tried, key=tried.__getitem__))
 
     return {f"CTranslate2 {precision}": best(kind) for precision, kind in PRECISIONS.items()}

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
+from threading import Lock
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ Replay = Callable[[int], None]
 
 HOST_READS = {"item", "tolist", "numpy", "nonzero", "unique", "bincount", "masked_select"}
 HOST_READS |= {"__bool__", "__int__", "__float__", "__index__", "__array__", "repeat_interleave"}
+
+_ONE_CAPTURE = Lock()  # A capture begins by waiting for the device, which would end another.
 
 logger = logging.getLogger(__name__)
 
@@ -65,36 +68,47 @@ def as_graph(step: Step, state: list[Tensor], faster: Step | None = None) -> Rep
     A step may write to other tensors too, if it would write the same again.
     """
     before = [tensor.clone() for tensor in state]
+    step()  # A kernel's check on its first use may read, so this run is not watched.
+    expected = [tensor.clone() for tensor in state]
+    torch._foreach_copy_(state, before)
     with _Watching() as watching:
         step()
     if watching.saw_a_read:
         return None
-    expected = [tensor.clone() for tensor in state]
-    try:
-        torch._foreach_copy_(state, before)
-        replay = _graph_of(faster or step, state[0].device)
-        torch._foreach_copy_(state, before)
-        replay()
-        if _agree(state, expected):
-            return partial(_repeat, replay)
-        cause = "it disagrees with the plain step"
-    except Exception as error:  # A compiler or a driver can raise anything.
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-    finally:
-        torch._foreach_copy_(state, expected)
-    logger.warning("decoding does without a CUDA graph, which fails here (%s)", cause)
+    for name, candidate in ("compilation", faster), ("a CUDA graph", step):
+        if candidate is None:
+            continue
+        try:
+            torch._foreach_copy_(state, before)
+            replay = _graph_of(candidate, state[0].device)
+            torch._foreach_copy_(state, before)
+            replay()
+            if _agree(state, expected):
+                return partial(_repeat, replay)
+            cause = "it disagrees with the plain step"
+        except Exception as error:  # A compiler or a driver can raise anything.
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        finally:
+            torch._foreach_copy_(state, expected)
+        logger.warning("decoding does without %s, which fails here (%s)", name, cause)
     return None
 
 
 def _graph_of(step: Step, device: torch.device) -> Step:
-    with torch.cuda.device(device):
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            step()  # Libraries set themselves up for each stream, which a capture forbids.
-        torch.cuda.current_stream().wait_stream(stream)
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            step()
+    with _ONE_CAPTURE, torch.cuda.device(device):
+        graph, stream, main = (
+            torch.cuda.CUDAGraph(),
+            torch.cuda.Stream(),
+            torch.cuda.current_stream(),
+        )
+        stream.wait_stream(main)
+        try:
+            with torch.cuda.stream(stream):  # A failed capture would leave this stream current.
+                step()  # Libraries set themselves up for each stream, which a capture forbids.
+                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                    step()
+        finally:
+            main.wait_stream(stream)
     return graph.replay
 
 

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fairseq_moe.kernels.dtypes import einsum
-from fairseq_moe.kernels.fusing import fusable
 from fairseq_moe.kernels.permute import Permutation
 from fairseq_moe.moe.capacity import queue_positions
 from fairseq_moe.moe.experts import Experts
@@ -17,7 +16,6 @@ from fairseq_moe.moe.record import Routing, count_by_expert
 EINSUM_GROUP_SIZE = 128
 
 
-@fusable
 def sorted_dispatch(tokens: Tensor, routing: Routing, experts: Experts) -> Tensor:
     """Sort the choices by expert, so that each expert reads one run of rows."""
     assignments, count = routing.assignments, routing.expert_count

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fairseq_moe.kernels.dtypes import autocast
+from fairseq_moe.kernels.fusing import twins
 from fairseq_moe.moe.conditional import ConditionalMix
 from fairseq_moe.moe.config import MoEConfig
 from fairseq_moe.moe.conversions import Unquantisable, refuse_tracing
@@ -76,7 +77,11 @@ class MoELayer(Unquantisable):
     def _forward_tokens(self, tokens: Tensor, hints: Hints | None) -> tuple[Tensor, Routing]:
         routing = self.router(tokens, hints)
         inputs = autocast(tokens)
-        output = DISPATCHES[self.config.dispatch](inputs, self._mask_experts(routing), self.experts)
+        dispatch = DISPATCHES[self.config.dispatch]
+        # The twin has a row for each assignment, and under expert choice most of those are empty.
+        if (native := twins()) is not None and not self.router.reads_whole_sentence:
+            dispatch = native.sorted_dispatch
+        output = dispatch(inputs, self._mask_experts(routing), self.experts)
         if self.shared is not None:
             output = output + self.shared(inputs, [len(inputs)])
         if self.cmr is not None:

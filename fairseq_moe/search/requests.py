@@ -63,8 +63,9 @@ class Intake:
         fill(self._padding, tokens == pad)
         fill(self._languages.T[:count], languages)
         fill(beams.words.T[:, :count], starts)
+        beams.prefixes.fill_(pad)
         fill(beams.limits[:count], limits)
-        fill(beams.prefixes[:count], [[*prefix, pad] for prefix in prefixes])
+        fill(beams.prefixes[:count, : len(prefixes[0])], prefixes)
         if tokens.size:
             self._run(self._encode, 1)
         return Sentences(np.array(labels), beams, self._sentences.memories)

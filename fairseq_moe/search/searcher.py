@@ -1,22 +1,28 @@
 """Shares a search among workers: threads that read one copy of the weights."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
-from threading import Event, Lock
+from concurrent.futures import CancelledError
+from functools import partial
+from threading import Lock
 from typing import Any
 
 import torch
 
+from fairseq_moe.errors import InputError
 from fairseq_moe.kernels.decoding_weights import stamp
-from fairseq_moe.kernels.threads import limit_this_thread
+from fairseq_moe.kernels.threads import run_all
 from fairseq_moe.search.finished import Found
+from fairseq_moe.search.places import Shape
 from fairseq_moe.search.requests import Request
 from fairseq_moe.search.rules import Rules
 from fairseq_moe.search.stepping import Stepper
-from fairseq_moe.search.worker import Worker, capacity_of
+from fairseq_moe.search.worker import Worker
 from fairseq_moe.transformer.model import Transformer
 
-CACHE_BYTES = 2**32  # For the full places of all workers, unless the user says how many.
+KEPT_BYTES = 2**33  # For the places of all workers, unless the user says how many.
+FULL = Shape(
+    places=2**12, length=48, source_length=32
+)  # For ordinary sentences, before it is fitted.
 FEWEST_HYPOTHESES = 40  # Of a worker. With fewer, the cores do better to share each product.
 
 
@@ -37,17 +43,21 @@ class Searcher:
         self, requests: list[Request], rules: Rules, wanted: int, deliver: Callable[[Found], None]
     ) -> None:
         """`deliver` gets each sentence's `wanted` best hypotheses, from one thread at a time."""
+        stepper, cores = self._stepper, torch.get_num_threads()
+        words = min(model.config.output_size for model in stepper.models)
+        if any(not 0 <= word < words for request in requests for word in request.prefix):
+            raise InputError("a prefix has a word that the model cannot write; shorten the prefix.")
         ordered = sorted(requests, key=lambda request: -len(request.source))
-        cores = torch.get_num_threads()
-        workers = self._worker_count(cores, len(requests), rules.beam)
-        threads, stepper = max(1, cores // workers), self._stepper
-        stepper.kept_slots = max(stepper.kept_slots, 2 * workers * capacity_of(stepper).slots)
-        stopped, turn = Event(), Lock()
+        each_keeps = 2 * stepper.bytes_of(rules, stepper.fitted(rules, FULL))
+        workers = self._worker_count(cores, len(requests), rules.beam, KEPT_BYTES // each_keeps)
+        stepper.kept_bytes = max(stepper.kept_bytes, workers * each_keeps)
+        threads, turn = max(1, cores // workers), Lock()
+        errors: list[BaseException] = []
 
         def deliver_in_turn(found: Found) -> None:
-            if stopped.is_set():
-                raise CancelledError
             with turn:
+                if errors:
+                    raise CancelledError
                 deliver(found)
 
         def work(share: list[Request]) -> None:
@@ -56,28 +66,16 @@ class Searcher:
 
         if workers == 1:
             work(ordered)
-            return
-        with ThreadPoolExecutor(
-            workers, "fairseq-moe-worker", limit_this_thread, (threads,)
-        ) as pool:
-            try:
-                shares = [pool.submit(work, ordered[first::workers]) for first in range(workers)]
-                for share in wait(shares, return_when=FIRST_EXCEPTION).done:
-                    share.result()
-            finally:
-                stopped.set()
+        else:
+            run_all([partial(work, ordered[n::workers]) for n in range(workers)], threads, errors)
 
-    def _worker_count(self, cores: int, sentences: int, beam: int) -> int:
-        stepper = self._stepper
-        if stepper.device.type != "cpu" or not stepper.is_fixed:
-            return 1
+    def _worker_count(self, cores: int, sentences: int, beam: int, affordable: int) -> int:
         if self._workers:
             return max(1, min(self._workers, sentences))
-        if not stepper.is_native:  # Its steps are mostly Python, which runs one thread at a time.
+        if (
+            not self._stepper.is_native
+        ):  # A GPU, or steps in Python, which runs one thread at a time.
             return 1
-        sizes = [model.config.decoder for model in stepper.models]
-        slot_bytes = sum(2 * 4 * each.layer_count * each.model_dim for each in sizes)
-        affordable = max(2, CACHE_BYTES // (slot_bytes * capacity_of(stepper).slots))
         return max(1, min(cores, affordable, sentences, sentences * beam // FEWEST_HYPOTHESES))
 
 

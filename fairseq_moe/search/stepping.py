@@ -11,6 +11,8 @@ import torch
 
 from fairseq_moe.errors import SettingError
 from fairseq_moe.kernels.capturing import Captured, Replay, as_graph, as_tape
+from fairseq_moe.search import capacity
+from fairseq_moe.search.capacity import Capacity
 from fairseq_moe.search.places import Places, Shape
 from fairseq_moe.search.requests import Intake
 from fairseq_moe.search.rules import Rules
@@ -18,7 +20,7 @@ from fairseq_moe.transformer.compiling import compiled
 from fairseq_moe.transformer.inference import linear_maps
 from fairseq_moe.transformer.model import Transformer
 
-FEWEST_SLOTS = 2000  # What a small station counts as, since it holds its capture too.
+FEWEST_BYTES = 2**24  # What a small station counts as, since it holds its capture too.
 
 
 class Station(NamedTuple):
@@ -27,10 +29,6 @@ class Station(NamedTuple):
     intake: Intake
     places: Places
     step: Replay
-
-    @property
-    def slots(self) -> int:
-        return max(FEWEST_SLOTS, self.places.beams.idle.numel() * self.places.shape.length)
 
 
 class Stepper:
@@ -41,8 +39,8 @@ class Stepper:
         self._compiles, self.is_native = compile, compile and weight.is_cpu
         self._kept: list[tuple[Any, Station]] = []
         self._lock = Lock()
-        self.kept_slots = 0
-        """The most that the stations between two searches may hold."""
+        self.kept_bytes = 0
+        """The most that stations may hold while they wait for another search."""
         for model in models if self.is_native else ():
             if model.decoder.embed_tokens.weight.dtype != torch.float32:
                 raise SettingError(
@@ -50,6 +48,18 @@ class Stepper:
                 )
             for module in linear_maps(model):  # A tape must not record their making.
                 module.for_decoding.of(module.weight)  # type: ignore[union-attr]
+
+    @property
+    def capacity(self) -> Capacity:
+        if self.device.type != "cpu":
+            return capacity.GPU
+        return capacity.NATIVE if self.is_native else capacity.CPU
+
+    def fitted(self, rules: Rules, shape: Shape) -> Shape:
+        return capacity.fitted(self.models, rules.beam, shape, self.capacity)
+
+    def bytes_of(self, rules: Rules, shape: Shape) -> int:
+        return max(FEWEST_BYTES, capacity.bytes_of(self.models, rules.beam, shape))
 
     def running(self, threads: int) -> AbstractContextManager:
         if not self.is_native:
@@ -63,12 +73,18 @@ class Stepper:
         with self._lock:
             index = next((n for n, (other, _) in enumerate(self._kept) if other == key), None)
             kept = None if index is None else self._kept.pop(index)[1]
+            if kept is None:
+                self._keep_at_most(self.kept_bytes - self.bytes_of(rules, shape))
         station = kept or self._new_station(rules, shape)
         yield station
         with self._lock:
             self._kept.insert(0, (key, station))
-            while sum(each.slots for _, each in self._kept) > self.kept_slots:
-                self._kept.pop()
+            self._keep_at_most(self.kept_bytes)
+
+    def _keep_at_most(self, limit: int) -> None:
+        """Those that have waited longest go first."""
+        while self._kept and sum(self.bytes_of(*key[:2]) for key, _ in self._kept) > limit:
+            self._kept.pop()
 
     def _new_station(self, rules: Rules, shape: Shape) -> Station:
         places = Places(self.models, rules, shape)

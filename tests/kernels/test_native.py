@@ -135,3 +135,16 @@ def test_a_tape_follows_new_values_unless_it_cannot(change):
         expected = change(F.layer_norm(expected, [8], weight, weight))
     assert_close(state, expected, atol=1e-4, rtol=1e-4)
     assert len(calls) == (1 if replay else 3)
+
+
+def test_a_kernel_compiles_where_nothing_can_be_cached(tmp_path):
+    (tmp_path / "file").touch()
+    settings = {
+        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
+        "NUMBA_CACHE_DIR": str(tmp_path / "file" / "cache"),
+    }
+    code = "from fairseq_moe.kernels.native import rows; assert rows._look_up.address"
+    result = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | settings, capture_output=True, text=True
+    )
+    assert result.returncode == 0 and "set NUMBA_CACHE_DIR" in result.stderr

@@ -10,7 +10,7 @@ from fairseq.token_generation_constraints import pack_constraints
 from torch.testing import assert_close
 
 from fairseq_moe.kernels.native import launching, team
-from fairseq_moe.search import worker
+from fairseq_moe.search import capacity
 from fairseq_moe.search.candidates import best_candidates
 from fairseq_moe.search.places import Places
 from fairseq_moe.search.rules import ban_repeats
@@ -30,7 +30,7 @@ from tests.support.searches import (
 @pytest.mark.parametrize("seed", range(48))
 def test_random_models_and_options_give_the_hypotheses_of_fairseq(monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(worker, "SHORTEST_SOURCE", rng.choice([2, 4, 16]))
+    monkeypatch.setattr(capacity, "SHORTEST_SOURCE", rng.choice([2, 4, 16]))
     hold(monkeypatch, rng.choice([9, 20, 320]))
     words = rng.choice([12, 36, 700])
     variants = [
@@ -65,7 +65,7 @@ def test_random_models_and_options_give_the_hypotheses_of_fairseq(monkeypatch, s
     assert_same_hypotheses(eager, expected)
     with monkeypatch.context() as patch:  # A GPU's step, with its reads after every fourth.
         patch.setattr(Places, "trimmed_step", Places.step)
-        patch.setattr(worker, "CPU", worker.GPU._replace(hypotheses=worker.CPU.hypotheses))
+        patch.setattr(capacity, "CPU", capacity.GPU._replace(hypotheses=capacity.CPU.hypotheses))
         assert_same_hypotheses(fast_search(builts, options, sample, **arguments), expected)
 
     monkeypatch.setattr(launching, "SHARE", rng.choice([1, launching.SHARE]))

@@ -5,18 +5,22 @@ import math
 import random
 import threading
 from argparse import Namespace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 from benchmarks.operations import Counter
+from fairseq_moe.errors import InputError
 from fairseq_moe.kernels import capturing
 from fairseq_moe.kernels.native.team import Program
+from fairseq_moe.search import capacity
 from fairseq_moe.search.places import Places, Shape
 from fairseq_moe.search.requests import Intake, Request
 from fairseq_moe.search.rules import Rules
 from fairseq_moe.search.searcher import Searcher
+from fairseq_moe.transformer.compiling import compiled
 from tests.support.models import EOS, PAD, batch, build, sentences
 from tests.support.searches import assert_same_hypotheses, fast_search, fixed, hold, talkative
 
@@ -68,13 +72,20 @@ def test_other_routers_and_every_rule_read_nothing(flags):
     assert operations_on_meta(flags, rules) > operations_on_meta(flags)
 
 
+def _with_backend(backend, compile=torch.compile):
+    if backend == "inductor":
+        return compile
+    return lambda function, options, **rest: compile(function, backend=backend, **rest)
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @torch.inference_mode()
-def test_torch_compiles_a_step_as_one_graph(backend):
+def test_torch_compiles_a_step_as_one_graph(monkeypatch, backend):
     model = talkative("", 0, 700).model
     plain, captured = filled(model), filled(model)
     torch._dynamo.reset()
-    step = torch.compile(Places.step, fullgraph=True, backend=backend)
+    monkeypatch.setattr(torch, "compile", _with_backend(backend))
+    step = compiled.__wrapped__(Places.step)
     with torch._dynamo.config.patch(error_on_recompile=True):
         for _ in range(6):
             plain.step()
@@ -192,3 +203,31 @@ def test_a_compiled_model_follows_new_weights():
     fast_search([built], options, batch())
     built.model.load_state_dict(other.model.state_dict())
     assert_same_hypotheses(*(fast_search([each], options, batch()) for each in (built, other)))
+
+
+@torch.inference_mode()
+def test_a_failed_compilation_or_a_read_on_first_use_still_leaves_a_graph(monkeypatch, caplog):
+    places, reads = filled(talkative("--moe-freq 0", 0, 36).model), [torch.ones(1)]
+    monkeypatch.setattr(capturing, "_graph_of", lambda step, _: step() or step)
+
+    def step():
+        assert not reads or reads.pop().item()
+        places.step()
+
+    assert capturing.as_graph(step, places.beams.tensors(), faster=_fail)
+    assert "does without compilation" in caplog.text and places.beams.steps.max() == 1
+
+
+def test_a_prefix_outside_the_vocabulary_is_refused():
+    searcher = Searcher([fixed(talkative("--moe-compile", 0, 36)).model], True, compile=True)
+    with pytest.raises(InputError, match="prefix"):
+        search(searcher, [requests(1)[0]._replace(prefix=[40])])
+
+
+def test_prompts_share_shapes_and_a_large_model_gets_fewer_places():
+    asked = (Request(0, [], EOS, 200, [5] * length, [0]) for length in range(1, 65))
+    assert len({capacity.shape_for(request, RULES) for request in asked}) == 7
+    sizes = SimpleNamespace(layer_count=24, model_dim=2048)
+    model = SimpleNamespace(config=SimpleNamespace(decoder=sizes, output_size=256_000))
+    shape = capacity.fitted([model], 5, Shape(500, 48, 32), capacity.NATIVE)
+    assert 2**29 < capacity.bytes_of([model], 5, shape) <= 2**30

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from fairseq_moe.compat.patching import REGISTRY
 from fairseq_moe.plugin.generator import MoEGenerator
-from fairseq_moe.search import worker
+from fairseq_moe.search import capacity
 from tests.support.models import EOS, build
 
 
@@ -56,4 +56,4 @@ def assert_same_hypotheses(actual, expected):
 def hold(monkeypatch, hypotheses):
     """Give each worker places for only so many."""
     for name in ("CPU", "NATIVE"):
-        monkeypatch.setattr(worker, name, getattr(worker, name)._replace(hypotheses=hypotheses))
+        monkeypatch.setattr(capacity, name, getattr(capacity, name)._replace(hypotheses=hypotheses))

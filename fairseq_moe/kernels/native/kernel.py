@@ -5,9 +5,10 @@ So every kernel is called alike, and a run of them needs no Python in between.
 
 import ctypes
 import hashlib
+import logging
 import struct
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -73,7 +74,12 @@ class Kernel:
             function(start, stop, *_decode(numbers, described, version))
 
         entry.__qualname__ = name
-        return numba.cfunc(ENTRY, cache=True)(entry)
+        try:
+            return numba.cfunc(ENTRY, cache=True)(entry)
+        except (RuntimeError, OSError):  # There is no folder to write to, or the disk is full.
+            compiled = numba.cfunc(ENTRY)(entry)
+        _warn_of_no_cache()
+        return compiled
 
     @cached_property
     def address(self) -> int:
@@ -83,6 +89,14 @@ class Kernel:
     def run(self) -> Callable[[int, int, int], None]:
         """Takes the address of the encoded arguments, and lets other threads run meanwhile."""
         return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(self.address)
+
+
+@cache
+def _warn_of_no_cache() -> None:
+    logging.getLogger(__name__).warning(
+        "warning: the compiled kernels cannot be kept, so each run compiles them; "
+        "set NUMBA_CACHE_DIR to a folder that can be written."
+    )
 
 
 @intrinsic(prefer_literal=True)

@@ -19,7 +19,8 @@ SHARE = 2**21
 
 
 class _Launching(threading.local):
-    threads = 1
+    threads = 0
+    """Or 0 for as many as torch has."""
     idle = torch.zeros(1, dtype=torch.bool, device="cpu")
     """The rows that kernels skip, whose results are left unset. See `is_idle`."""
     tape: Any = None
@@ -52,7 +53,7 @@ def new(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 def launch(kernel: Kernel, count: int, work: int, *arguments: Any) -> None:
     """Run a kernel's loop from 0 to `count`."""
-    parts = max(1, min(CURRENT.threads, count, work // SHARE))
+    parts = max(1, min(CURRENT.threads or torch.get_num_threads(), count, work // SHARE))
     call = Call(kernel, np.array(kernel.encode(arguments), np.int64), count, work, parts)
     if parts == 1:
         kernel.run(call.arguments.ctypes.data, 0, count)

@@ -1,6 +1,7 @@
 """Runs a list of kernel calls in order, with each call's loop shared among threads."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +52,8 @@ class Program:
         address = block.ctypes.data
         block[4] = address + 6 * block.itemsize
         for _ in range(self._helpers):
-            _HELPERS.submit(self._help, block)
+            with suppress(RuntimeError):  # There are none once the main thread has ended.
+                _HELPERS.submit(self._help, block)
         _work.run(address, 0, times * len(self._tasks))
 
     def _help(self, block: np.ndarray) -> None:
