@@ -26,13 +26,13 @@ from fairseq_moe.transformer.inference import prepare_for_decoding
 
 CASES = [
     Case(sentences=512),
-    Case(sentences=50, batch=1),
+    Case(sentences=30, batch=1),
     Case("base", sentences=128),
-    Case("base", sentences=6, batch=1),
+    Case("base", sentences=3, batch=1),
     Case(experts=64, sentences=512),
     Case(beam=1, sentences=2048),
     Case(length=100, sentences=64),
-    Case("base", beam=1, sentences=8, batch=1),
+    Case("base", beam=1, sentences=3, batch=1),
     *(
         Case(size, words=words, sentences=sentences, batch=batch)
         for size, words, many in (
@@ -40,7 +40,7 @@ CASES = [
             ("base", 32_000, 128),
             ("base", 256_000, 32),
         )
-        for batch, sentences in ((64, many), (1, many // 16))
+        for batch, sentences in ((64, many), (1, many // 32))
     ),
 ]
 PRECISIONS = {"fp32": "float32", "int8": "int8"}
@@ -84,8 +84,8 @@ def our_engine(models: Models, case: Case, precision: str, compile: bool) -> Eng
 
 def their_timers(
     folder: str, case: Case, calls: list[list], process: ProcessPoolExecutor
-) -> dict[str, Timer]:
-    """By precision, with CTranslate2's best use of the cores and its best size of a batch."""
+) -> dict[tuple, Timer]:
+    """By precision and setting: CTranslate2's best use of the cores and its best size of a batch."""
     cores = torch.get_num_threads()
     lengths = dict.fromkeys(("min_decoding_length", "max_decoding_length"), case.length)
     options = {"beam_size": case.beam} | (lengths if case.length else {})
@@ -100,12 +100,14 @@ def their_timers(
         arguments = (folder, kind, workers, threads), options | {"max_batch_size": size}, calls
         return lambda: process.submit(rival.ctranslate2_seconds, *arguments).result()
 
-    def best(kind: str) -> Timer:
-        tries = 3 if case.batch == 1 else 1  # Short runs are noisier.
-        tried = median_seconds({each: timer(kind, *each) for each in settings}, tries)
-        return timer(kind, *min(tried, key=tried.__getitem__))
-
-    return {f"CTranslate2 {precision}": best(kind) for precision, kind in PRECISIONS.items()}
+    timers = {}
+    for precision, kind in PRECISIONS.items():
+        own = {(f"CTranslate2 {precision}", each): timer(kind, *each) for each in settings}
+        tried = median_seconds(own, 1)
+        # On single sentences its threads are at times far slower than one, so both stay in.
+        kept = own if case.batch == 1 else [min(tried, key=tried.__getitem__)]
+        timers |= {key: own[key] for key in kept}
+    return timers
 
 
 def compare(models: Models, case: Case) -> dict[str, float]:
@@ -113,7 +115,9 @@ def compare(models: Models, case: Case) -> dict[str, float]:
     sources = _sources(models)[1][: case.sentences]
     calls = [[source] for source in sources] if case.batch == 1 else [sources]
     ours = {precision: our_engine(models, case, precision, True) for precision in PRECISIONS}
-    timers: dict[str, Timer] = {name: partial(rival.seconds, ours[name], calls) for name in ours}
+    timers: dict[tuple, Timer] = {
+        (name,): partial(rival.seconds, ours[name], calls) for name in ours
+    }
     median_seconds(timers, 1)  # They record their tapes.
     with TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as process:
         import_module("fairseq_moe.plugin")
@@ -121,7 +125,10 @@ def compare(models: Models, case: Case) -> dict[str, float]:
         converter(str(models.dense), str(models.data)).convert(folder, force=True)
         timers |= their_timers(folder, case, calls, process)
         seconds = median_seconds(timers, ROUNDS)
-    return {name: len(sources) / seconds[name] for name in timers}
+    names = dict.fromkeys(key[0] for key in timers)
+    return {
+        name: len(sources) / min(seconds[key] for key in timers if key[0] == name) for name in names
+    }
 
 
 def print_comparison(name: str, models: Models, case: Case) -> None:
@@ -148,4 +155,4 @@ def run() -> None:
 def run_trained(models: Models) -> None:
     print_header()
     print_comparison("in batches", models, Case(length=0, sentences=1000))
-    print_comparison("single sentences", models, Case(length=0, batch=1, sentences=100))
+    print_comparison("single sentences", models, Case(length=0, batch=1, sentences=40))
