@@ -1,6 +1,6 @@
 """Numba kernels for decoding on a CPU. They compile once, for all models and shapes.
 
-These are the twins of torch code elsewhere in the package. All take and give fp32.
+These are the twins of torch code elsewhere in the package. Their floats are fp32.
 """
 
 from fairseq_moe.kernels.native.attention import attend, store
