@@ -6,7 +6,6 @@ import sys
 from functools import cache
 from types import ModuleType
 
-import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -16,7 +15,8 @@ from benchmarks import operations
 from fairseq_moe import MoEConfig, MoELayer
 from fairseq_moe.errors import SettingError
 from fairseq_moe.kernels import grouped_backends, grouped_torch, hardware
-from fairseq_moe.search.candidates import best_candidates
+from fairseq_moe.search.places import Places, Shape
+from fairseq_moe.search.rules import Rules
 from tests.support.commands import ROOT
 from tests.support.grouped import check_backend, check_layer
 from tests.support.models import batch, build
@@ -161,14 +161,11 @@ def test_the_model_trains_on_the_meta_device_with_no_sync_in_a_layer(hopper, fla
     assert all(value.is_meta for value in log.values() if torch.is_tensor(value))
 
 
-def test_a_decoding_step_reads_nothing_back_before_its_candidates(hopper):
-    from fairseq_moe.search.decoding import ModelDecoding
-
+def test_a_decoding_step_stays_on_one_device_and_reads_nothing_back(hopper):
     model = build().model.eval().to("meta", torch.bfloat16)
+    places = Places([model], Rules(beam=2, pad=1, unk=3, eos=2), Shape(5, 16, 16))
     with OneDevice() as mode, torch.no_grad():
-        decoding = ModelDecoding(model, batch()["net_input"]["src_tokens"].to("meta"), 2)
-        for beams, kept in ((1, None), (2, np.array([0, 4, 2]))):
-            logits = decoding.logits(torch.empty(5, beams, dtype=torch.int64, device="meta"))
-            assert best_candidates(logits.float(), logits[..., 0].float(), 4)[0].is_meta
-            decoding.reorder(kept, np.zeros((5 if kept is None else 3, 2), int))
-    assert mode.searches == 1
+        places.step()
+        places.step()
+    assert all(tensor.is_meta for tensor in places.contents.tensors())
+    assert mode.searches == 0
