@@ -1,5 +1,7 @@
 """Ranks that share experts must enter the same exchanges, or all of them wait for ever."""
 
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,27 +28,34 @@ _in_validation = around(Trainer, "valid_step")(_end_the_job_when_memory_runs_out
 def _serve_until_all_have_finished(
     generate: Function, generator: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Under --eval-bleu, a rank whose sentences end first keeps its experts at work."""
+    """Under --eval-bleu, ranks encode and step unequally often, and each must serve the others."""
     model = generator.model.single_model
     groups = groups_of(model)
-    layers = (
-        [layer.moe_layer for layer in model.decoder.layers if layer.moe_layer] if groups else []
-    )
-    if groups is None or not layers:
+    if groups is None:
         return generate(generator, *args, **kwargs)
-    nothing = layers[0].experts.fc2.bias.detach()[:0]
+    by_stack = (
+        (stack, [layer.moe_layer for layer in stack.layers if layer.moe_layer])
+        for stack in model.stacks().values()
+    )
+    stacks = [(stack, layers) for stack, layers in by_stack if layers]
+    device = model.decoder.embed_tokens.weight.device
 
-    def anyone_decoding(this_rank: bool) -> bool:
-        count = torch.tensor([int(this_rank)], device=nothing.device)
-        dist.all_reduce(count, group=groups.shards)
-        return bool(count)
-
-    with model.decoder.layers[0].register_forward_pre_hook(
-        lambda *_: anyone_decoding(True) and None
-    ):
-        hypotheses = generate(generator, *args, **kwargs)
-    with torch.no_grad():
-        while anyone_decoding(False):
-            for layer in layers:
+    def serve_until_the_turn_of(own: int, *_: Any) -> None:
+        """The first stack that any rank wants runs next. A rank that has finished wants none."""
+        while True:
+            wanted = torch.tensor([own], device=device)
+            dist.all_reduce(wanted, dist.ReduceOp.MIN, group=groups.shards)
+            if int(wanted) == own:
+                return
+            for layer in stacks[int(wanted)][1]:
+                nothing = layer.experts.fc2.bias.detach()[:0]
                 layer.experts(nothing, [0] * layer.config.expert_count)
-    return hypotheses
+
+    with ExitStack() as hooks:
+        for index, (stack, _) in enumerate(stacks):
+            hook = partial(serve_until_the_turn_of, index)
+            hooks.enter_context(stack.layers[0].register_forward_pre_hook(hook))
+        results = generate(generator, *args, **kwargs)
+    with torch.no_grad():
+        serve_until_the_turn_of(len(stacks))
+    return results
