@@ -37,3 +37,7 @@ def not_a_number() -> InputError:
         "the model's scores are NaN; use an earlier checkpoint if its training diverged, "
         "or drop --fp16 if that overflows."
     )
+
+
+def in_one_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"

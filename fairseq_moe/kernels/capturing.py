@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fairseq_moe.errors import in_one_line
+
 Step = Callable[[], None]
 Replay = Callable[[int], None]
 """It takes that many steps."""
@@ -62,8 +64,8 @@ def as_tape(step: Step, idle: Tensor) -> Replay | None:
     return None if watching.saw_a_read else tape
 
 
-def as_graph(step: Step, state: list[Tensor], faster: Step | None = None) -> Replay | None:
-    """Like `as_tape`. The graph is of `faster` if given, and must change `state` as `step` does.
+def as_graph(step: Step, state: list[Tensor]) -> Replay | None:
+    """Like `as_tape`. The graph must change `state` as `step` does.
 
     A step may write to other tensors too, if it would write the same again.
     """
@@ -75,22 +77,19 @@ def as_graph(step: Step, state: list[Tensor], faster: Step | None = None) -> Rep
         step()
     if watching.saw_a_read:
         return None
-    for name, candidate in ("compilation", faster), ("a CUDA graph", step):
-        if candidate is None:
-            continue
-        try:
-            torch._foreach_copy_(state, before)
-            replay = _graph_of(candidate, state[0].device)
-            torch._foreach_copy_(state, before)
-            replay()
-            if _agree(state, expected):
-                return partial(_repeat, replay)
-            cause = "it disagrees with the plain step"
-        except Exception as error:  # A compiler or a driver can raise anything.
-            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-        finally:
-            torch._foreach_copy_(state, expected)
-        logger.warning("decoding does without %s, which fails here (%s)", name, cause)
+    try:
+        torch._foreach_copy_(state, before)
+        replay = _graph_of(step, state[0].device)
+        torch._foreach_copy_(state, before)
+        replay()
+        if _agree(state, expected):
+            return partial(_repeat, replay)
+        cause = "it disagrees with the plain step"
+    except Exception as error:  # A driver can raise anything.
+        cause = in_one_line(error)
+    finally:
+        torch._foreach_copy_(state, expected)
+    logger.warning("decoding does without a CUDA graph, which fails here (%s)", cause)
     return None
 
 
@@ -113,6 +112,7 @@ def _graph_of(step: Step, device: torch.device) -> Step:
 
 
 def _agree(actual: list[Tensor], expected: list[Tensor]) -> bool:
-    """By their floats, since a compiler's rounding may reorder words whose scores nearly tie."""
+    """By their floats, since a library may round otherwise in a graph, and reorder a near tie."""
     pairs = zip(actual, expected, strict=True)
-    return all(torch.allclose(a, b, 0.02, 0.1) for a, b in pairs if a.is_floating_point())
+    floats = ((a, b) for a, b in pairs if a.is_floating_point())
+    return all(torch.allclose(a, b, 0.02, 0.1, equal_nan=True) for a, b in floats)

@@ -3,7 +3,6 @@
 import logging
 import os
 from functools import cache
-from importlib.util import find_spec
 from itertools import accumulate
 from typing import Protocol
 
@@ -12,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fairseq_moe.errors import SettingError
+from fairseq_moe.errors import SettingError, in_one_line
 from fairseq_moe.kernels import grouped_torch, hardware
 from fairseq_moe.kernels.dtypes import no_autocast
 from fairseq_moe.kernels.grouped_operators import Operators
@@ -57,7 +56,7 @@ def backend_for(
 ) -> str:
     if kernel == "triton":
         interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-        if not _has_triton() or (device.type == "cpu" and not interpreted):
+        if not hardware.has_triton() or (device.type == "cpu" and not interpreted):
             raise SettingError("--moe-kernel triton needs a GPU and the triton package; use auto.")
         return "triton"
     if experts == 1 or dtype is torch.float64:  # One network is one plain product.
@@ -67,16 +66,11 @@ def backend_for(
         and aligned
         and experts < 1024
         and hardware.fuses_grouped_mm(device),
-        "triton": kernel == "auto" and hardware.runs_triton(device) and _has_triton(),
+        "triton": kernel == "auto" and hardware.runs_triton(device) and hardware.has_triton(),
     }
     return next(
         (name for name in suitable if suitable[name] and _works(name, device, dtype)), "loop"
     )
-
-
-@cache
-def _has_triton() -> bool:
-    return find_spec("triton") is not None
 
 
 @cache
@@ -91,7 +85,7 @@ def _works(name: str, device: torch.device, dtype: torch.dtype) -> bool:
                 return True
         cause = "it disagrees with plain products"
     except Exception as error:  # A compiler or a driver can raise anything.
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        cause = in_one_line(error)
     logger.warning(
         "the experts do without the %s kernel, which fails on %s (%s)", name, device, cause
     )

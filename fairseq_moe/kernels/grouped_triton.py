@@ -1,5 +1,7 @@
 """Grouped products in Triton, with fp32 accumulation, and the gather and the bias fused."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,7 +11,7 @@ from torch import Tensor
 def product_kernel(
     x, index, weight, bias, ends, out,
     experts, inner, columns, expert_stride, inner_stride, column_stride,
-    GATHER: tl.constexpr, BIAS: tl.constexpr, GROUPS: tl.constexpr,
+    GATHER: tl.constexpr, BIAS: tl.constexpr, GROUPS: tl.constexpr, PRECISION: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, INNER: tl.constexpr,
 ):  # fmt: skip
     # Each group starts a new tile of rows. The rows after the last expert's are one more group.
@@ -41,7 +43,7 @@ def product_kernel(
                 (k < inner)[:, None] & (column < columns)[None, :],
                 0,
             )
-            total = tl.dot(left, right, total, input_precision="ieee")
+            total = tl.dot(left, right, total, input_precision=PRECISION)
         if BIAS:
             total += tl.load(bias + expert * columns + column, column < columns, 0).to(tl.float32)[
                 None, :
@@ -55,44 +57,37 @@ def product_kernel(
 @triton.jit
 def gradient_kernel(
     grad, x, index, ends, grad_weight, grad_bias, outputs, inputs,
-    GATHER: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INNER: tl.constexpr,
+    GATHER: tl.constexpr, PRECISION: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, INNER: tl.constexpr,
 ):  # fmt: skip
     expert = tl.program_id(2).to(tl.int64)
     start, end = tl.load(ends + expert - 1, expert > 0, 0), tl.load(ends + expert)
     output = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    total, bias_total = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS,), tl.float32)
-    for offset in range(start, end, INNER):
-        rows = (offset + tl.arange(0, INNER)).to(tl.int64)
-        sources = tl.load(index + rows, rows < end, 0) if GATHER else rows
-        left = tl.load(
-            grad + rows[None, :] * outputs + output[:, None],
-            (rows < end)[None, :] & (output < outputs)[:, None],
-            0,
-        )
-        right = tl.load(
-            x + sources[:, None] * inputs + column[None, :],
-            (rows < end)[:, None] & (column < inputs)[None, :],
-            0,
-        )
-        total = tl.dot(left, right, total, input_precision="ieee")
-        bias_total += tl.sum(left.to(tl.float32), 1)
-    places = expert * outputs + output
-    inside = (output < outputs)[:, None] & (column < inputs)[None, :]
-    tl.store(
-        grad_weight + places[:, None] * inputs + column[None, :],
-        total.to(grad_weight.dtype.element_ty),
-        inside,
-    )
-    biases = tl.where(tl.program_id(1) == 0, outputs, 0)  # One column of tiles writes them.
-    tl.store(
-        grad_bias + places,
-        bias_total.to(grad_bias.dtype.element_ty),
-        output < biases,
-    )
+    places, exists = expert * outputs + output, output < outputs
+    if tl.program_id(1) == 0:  # The biases have tiles of their own, as a sum would slow a product.
+        sums = tl.zeros((INNER, ROWS), tl.float32)
+        for offset in range(start, end, INNER):
+            rows = (offset + tl.arange(0, INNER)).to(tl.int64)[:, None]
+            sums += tl.load(
+                grad + rows * outputs + output[None, :], (rows < end) & exists[None, :], 0
+            )
+        tl.store(grad_bias + places, tl.sum(sums, 0), exists)
+    else:
+        column = (tl.program_id(1) - 1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for offset in range(start, end, INNER):
+            rows = (offset + tl.arange(0, INNER)).to(tl.int64)[:, None]
+            sources = tl.load(index + rows, rows < end, 0) if GATHER else rows
+            left = tl.load(
+                grad + rows * outputs + output[None, :], (rows < end) & exists[None, :], 0
+            )
+            right = tl.load(x + sources * inputs + column, (rows < end) & (column < inputs), 0)
+            total = tl.dot(tl.trans(left), right, total, input_precision=PRECISION)
+        inside = exists[:, None] & (column < inputs)
+        tl.store(grad_weight + places[:, None] * inputs + column, total, inside)
 
 
-def tiling(rows: int, element_size: int) -> dict[str, int]:
+def tiling(rows: int, element_size: int) -> dict[str, Any]:
     """A function of the shapes, since autotuning would start again for every batch size."""
     tile = min(128, max(16, triton.next_power_of_2(rows)))
     warps = 8 if tile == 128 else 4
@@ -100,6 +95,7 @@ def tiling(rows: int, element_size: int) -> dict[str, int]:
         "ROWS": tile,
         "COLUMNS": 128,
         "INNER": 128 // element_size,
+        "PRECISION": "ieee",
         "num_warps": warps,
         "num_stages": 3,
     }
@@ -124,7 +120,7 @@ def gradients(grad: Tensor, x: Tensor, index: Tensor | None, ends: Tensor) -> tu
     experts, outputs, inputs = len(ends) - 1, grad.size(1), x.size(1)
     grad_weight, grad_bias = x.new_empty(experts, outputs, inputs), x.new_empty(experts, outputs)
     tiles = tiling(outputs, x.element_size())
-    grid = triton.cdiv(outputs, tiles["ROWS"]), triton.cdiv(inputs, tiles["COLUMNS"]), experts
+    grid = triton.cdiv(outputs, tiles["ROWS"]), 1 + triton.cdiv(inputs, tiles["COLUMNS"]), experts
     gradient_kernel[grid](
         grad,
         x,

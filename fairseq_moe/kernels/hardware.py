@@ -1,6 +1,7 @@
 """What this processor is good at. Read from its features, never timed, so that runs repeat."""
 
 from functools import cache
+from importlib.util import find_spec
 
 import torch
 
@@ -26,6 +27,11 @@ def fuses_grouped_mm(device: torch.device) -> bool:
 def pays_per_operation(device: torch.device) -> bool:
     """An accelerator's time goes to launching operations and to waiting for the host."""
     return device.type != "cpu"
+
+
+@cache
+def has_triton() -> bool:
+    return find_spec("triton") is not None
 
 
 def runs_triton(device: torch.device) -> bool:

@@ -79,8 +79,8 @@ class MoELayer(Unquantisable):
         inputs = autocast(tokens)
         dispatch = DISPATCHES[self.config.dispatch]
         # The twin has a row for each assignment, and under expert choice most of those are empty.
-        if (native := twins()) is not None and not self.router.reads_whole_sentence:
-            dispatch = native.sorted_dispatch
+        if (fused := twins()) is not None and not self.router.reads_whole_sentence:
+            dispatch = fused.sorted_dispatch
         output = dispatch(inputs, self._mask_experts(routing), self.experts)
         if self.shared is not None:
             output = output + self.shared(inputs, [len(inputs)])

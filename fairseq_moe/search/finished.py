@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from fairseq_moe.search.rules import Rules
@@ -19,28 +20,46 @@ Found = list[tuple[int, list[Hypothesis]]]
 """Sentences by their number, each with its best hypotheses."""
 
 
-def hypotheses(
-    totals: NDArray, parents: NDArray, words: NDArray, steps: NDArray, rules: Rules, wanted: int
-) -> list[list[Hypothesis]]:
-    """Each sentence's best first, from the trails (N, L, 2 B). A model that gives NaN has none."""
-    beam = rules.beam
-    ended = (words[..., beam:] == rules.eos) & (totals[..., beam:] > -math.inf)
-    endings: list[list[tuple[float, int, int]]] = [[] for _ in steps]
-    for row, step, rank in zip(*(index.tolist() for index in ended.nonzero()), strict=True):
+class Trails(NamedTuple):
+    """Of N finished sentences."""
+
+    labels: list[int]
+    steps: NDArray
+    """(N)"""
+    totals: NDArray
+    """(N, L, 2 B), like `parents` and `words`. See `Beams.trail`."""
+    parents: NDArray
+    words: NDArray
+
+    def hypotheses(self, rules: Rules, wanted: int) -> Found:
+        """A model that gives NaN has none."""
+        rows, lasts, columns, scores = self._best_endings(rules, wanted)
+        steps = np.arange(self.words.shape[1])
+        paths = np.empty((len(steps), len(rows)), np.int64)
+        for step in steps[::-1]:
+            paths[step] = columns
+            columns = np.where(step <= lasts, self.parents[rows, step, columns], columns)
+        words, totals = (each[rows[:, None], steps, paths.T] for each in (self.words, self.totals))
+
+        found: Found = [(label, []) for label in self.labels]
+        parts = (each.tolist() for each in (rows, lasts + 1, words, totals, scores))
+        for row, length, own_words, own_totals, score in zip(*parts, strict=True):
+            found[row][1].append(Hypothesis(own_words[:length], own_totals[:length], score))
+        return found
+
+    def _best_endings(self, rules: Rules, wanted: int) -> tuple[NDArray, ...]:
+        """Their rows, steps, columns and scores. Each row's best comes first."""
+        beam = rules.beam
+        ended = (self.words[..., beam:] == rules.eos) & (self.totals[..., beam:] > -math.inf)
+        ended &= np.arange(ended.shape[1])[:, None] < self.steps[:, None, None]
+        rows, lasts, ranks = ended.nonzero()
+        scores = self.totals[rows, lasts, beam + ranks] / (lasts + 1.0) ** rules.length_penalty
         # As in fairseq, the first to arrive are kept, not the best.
-        if step < steps.item(row) and len(endings[row]) < beam:
-            score = totals.item(row, step, beam + rank) / (step + 1) ** rules.length_penalty
-            endings[row].append((score, step, beam + rank))
+        kept = (_places_among_equals(rows) < beam).nonzero()[0]
+        best = kept[np.lexsort((-scores[kept], rows[kept]))]
+        best = best[_places_among_equals(rows[best]) < wanted]
+        return rows[best], lasts[best], beam + ranks[best], scores[best]
 
-    def traced(row: int, score: float, last: int, column: int) -> Hypothesis:
-        own_words, own_totals = [], []
-        for step in range(last, -1, -1):
-            own_words.append(words.item(row, step, column))
-            own_totals.append(totals.item(row, step, column))
-            column = parents.item(row, step, column)
-        return Hypothesis(own_words[::-1], own_totals[::-1], score)
 
-    return [
-        [traced(row, *ending) for ending in sorted(own, key=lambda ending: -ending[0])[:wanted]]
-        for row, own in enumerate(endings)
-    ]
+def _places_among_equals(ascending: NDArray) -> NDArray:
+    return np.arange(len(ascending)) - ascending.searchsorted(ascending)

@@ -13,7 +13,7 @@ from torch import Tensor
 from fairseq_moe.kernels.transfer import on_device
 from fairseq_moe.search.beams import Beams, Candidates
 from fairseq_moe.search.candidates import choose_words
-from fairseq_moe.search.finished import Found, hypotheses
+from fairseq_moe.search.finished import Trails
 from fairseq_moe.search.memory import Memory
 from fairseq_moe.search.rules import Rules
 from fairseq_moe.transformer.layout import Layout
@@ -103,14 +103,14 @@ class Places:
         self.labels[places] = FREE
         return sentences
 
-    def take_finished(self, places: NDArray, steps: NDArray, wanted: int) -> Found:
+    def take_finished(self, places: NDArray, steps: NDArray) -> Trails:
         """`steps` are those of all places."""
         index, steps = on_device(places, self.beams.words.device), steps[places]
-        totals, parents, words = (each[index].cpu().numpy() for each in self.beams.trail)
+        trail = (each[:, : steps.max()].index_select(0, index) for each in self.beams.trail)
+        totals, parents, words = (each.cpu().numpy() for each in trail)
         # A sentence that ran out of words may have met a NaN, which no mask would hide from the next.
         for place in places[totals[np.arange(len(places)), steps - 1, 0] == -math.inf]:
             for memory in self.memories:
                 memory.target[place] = memory.source[place] = 0
         labels, self.labels[places] = self.labels[places].tolist(), FREE
-        found = hypotheses(totals, parents, words, steps, self.rules, wanted)
-        return list(zip(labels, found, strict=True))
+        return Trails(labels, steps, totals, parents, words)

@@ -1,7 +1,6 @@
 """Sentences to search for, as ids, and their way through the encoder."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from fairseq_moe.kernels.capturing import Captured, as_tape
+from fairseq_moe.kernels.capturing import Captured
 from fairseq_moe.search.places import Sentences, Shape
 from fairseq_moe.search.rules import Rules
 from fairseq_moe.transformer.model import Transformer
@@ -33,20 +32,23 @@ class Intake:
     """Turns requests into sentences that can enter places. Each call overwrites the last result."""
 
     def __init__(
-        self, models: Sequence[Transformer], rules: Rules, shape: Shape, is_native: bool
+        self,
+        models: Sequence[Transformer],
+        rules: Rules,
+        shape: Shape,
+        capturing: Callable[[list[Tensor], Tensor], Captured] | None = None,
     ) -> None:
+        """`capturing` is given what the encoder writes, and which of its rows are padding."""
         self._models, self._pad = models, rules.pad
         self._sentences = Sentences.empty(models, rules.beam, shape._replace(length=0))
         self._sentences.beams.start()
         self._tokens = self._sentences.beams.words.new_empty(shape.places, shape.source_length)
         self._languages = self._tokens.new_zeros(len(models), shape.places)
         self._padding = torch.empty_like(self._tokens, dtype=torch.bool)
-        settings = [model.config.moe for model in models]
-        self._is_taped = is_native and all(
-            moe.router_class.reads_one_token and moe.route_by != "sentence" for moe in settings
-        )
-        capture = partial(as_tape, idle=self._padding.flatten()) if self._is_taped else None
-        self._run = Captured(capture)
+        self._run, self._keeps_padding = Captured(None), False
+        if capturing and all(map(_ignores_padding, models)):
+            written = [each for memory in self._sentences.memories for each in memory[1:]]
+            self._run, self._keeps_padding = capturing(written, self._padding), True
 
     def __call__(self, requests: list[Request]) -> Sentences:
         beams, pad = self._sentences.beams, self._pad
@@ -74,4 +76,9 @@ class Intake:
         memories = self._sentences.memories
         for model, memory, own in zip(self._models, memories, self._languages, strict=True):
             languages = own if model.config.moe.route_by == "language" else None
-            memory.encode(model, self._tokens, languages, keep_padding=self._is_taped)
+            memory.encode(model, self._tokens, languages, keep_padding=self._keeps_padding)
+
+
+def _ignores_padding(model: Transformer) -> bool:
+    moe = model.config.moe
+    return moe.router_class.reads_one_token and moe.route_by != "sentence"

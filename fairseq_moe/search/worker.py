@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 
 from fairseq_moe.search.capacity import shape_for
-from fairseq_moe.search.finished import Found
+from fairseq_moe.search.finished import Found, Trails
 from fairseq_moe.search.places import FREE, Sentences, Shape
 from fairseq_moe.search.requests import Request
 from fairseq_moe.search.rules import Rules
@@ -25,6 +25,7 @@ class Worker:
         """`deliver` gets each sentence's `wanted` best hypotheses as it finishes."""
         self._stepper, self._rules, self._wanted, self._deliver = stepper, rules, wanted, deliver
         self._threads = threads
+        self._finished: list[Trails] = []
 
     def search(self, requests: list[Request]) -> None:
         """They come by the length of their sources."""
@@ -34,6 +35,11 @@ class Worker:
             batches = (group[n : n + shape.places] for n in range(0, len(group), shape.places))
             with self._stepper.station(self._rules, shape, self._threads) as station:
                 self._run(station, map(station.intake, batches))
+        self._deliver_finished()
+
+    def _deliver_finished(self) -> None:
+        while self._finished:
+            self._deliver(self._finished.pop(0).hypotheses(self._rules, self._wanted))
 
     def _run(self, station: Station, arrivals: Iterator[Sentences]) -> None:
         """Sentences that outgrow the shape go on in a longer one, so that they slow no others."""
@@ -69,6 +75,8 @@ class Worker:
             if np.count_nonzero(active) <= fewest or not left:
                 break
             station.step(min(left, at_once))
+            self._deliver_finished()  # While a GPU takes those steps.
         finished, full = (occupied & ~active).nonzero()[0], (active & (steps == last)).nonzero()[0]
-        self._deliver(places.take_finished(finished, steps, self._wanted))
+        if len(finished):
+            self._finished.append(places.take_finished(finished, steps))
         return [places.take_unfinished(full)] if len(full) else []

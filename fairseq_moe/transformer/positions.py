@@ -19,10 +19,12 @@ class SinusoidalPositions(nn.Module):
     def __init__(self, max_length: int, width: int) -> None:
         super().__init__()
         self.register_buffer("table", _sinusoids(max_length, width), persistent=False)
+        self._outgrown: list[Tensor] = []  # A CUDA graph may still read them.
 
     def forward(self, positions: Tensor, length: int) -> Tensor:
         """(...) positions from 0, all below `length` -> (..., D)"""
         if length > len(self.table):
+            self._outgrown.append(self.table)
             self.table = _sinusoids(2 * length, self.table.size(1)).to(self.table)
         return F.embedding(positions, self.table)
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fairseq_moe.kernels.transfer import on_device
+from fairseq_moe.kernels.transfer import constant
 from fairseq_moe.moe import Hints, Routing
 from fairseq_moe.moe.conversions import Unquantisable, refuse_tracing
 from fairseq_moe.transformer.cache import LayerCache
@@ -103,7 +103,7 @@ class Stack(Unquantisable):
         """Each sentence's language (B) or summary (B, D) -> (B, D)"""
         if key.is_floating_point():
             return key
-        return self.embed_tokens(on_device(self.language_tags, key.device)[key])
+        return self.embed_tokens(constant(self.language_tags, key.device)[key])
 
     def hints(self, ids: Tensor, layout: Layout, key: Tensor | None) -> Hints:
         """`key` is as for `key_vectors`, or None to route by token."""

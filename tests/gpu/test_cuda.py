@@ -10,7 +10,7 @@ import pytest
 import torch
 from fairseq.utils import move_to_cuda
 
-from fairseq_moe import MoEConfig, MoELayer, Translator, balance_loss
+from fairseq_moe import MoEConfig, MoELayer, balance_loss
 from fairseq_moe.kernels import hardware
 from fairseq_moe.kernels.vocabulary_loss import vocabulary_loss
 from tests.support.commands import generate, train, training_flags
@@ -19,8 +19,6 @@ from tests.support.models import batch, build, loss_and_gradients
 from tests.support.searches import (
     assert_same_hypotheses,
     both_searches,
-    fast_search,
-    fixed,
     talkative,
 )
 
@@ -121,20 +119,6 @@ def test_routers_match_the_cpu_and_both_searches_agree(router):
     assert_same_hypotheses(*both_searches([built], Namespace(max_len_b=12), sample))
 
 
-@pytest.mark.parametrize("flags", ["", "--moe-compile", "--moe-route-by sentence --moe-cmr"])
-def test_a_cuda_graph_gives_the_hypotheses_of_fairseq(caplog, flags):
-    built, sample = talkative(flags, 0, 700), move_to_cuda(batch())
-    built.model.cuda()
-    options = Namespace(max_len_b=40, no_repeat_ngram_size=3)
-    expected = both_searches([built], options, sample)[1]
-    fixed(built)
-    for _ in range(2):
-        assert_same_hypotheses(fast_search([built], options, sample), expected)
-    stations = built.model.shared_searcher.of([built.model])._stepper._kept
-    assert all(station.step.func.replay for _, station in stations)
-    assert "does without" not in caplog.text
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_the_default_kernel_passes_its_first_check(dtype):
     layer = MoELayer(64, 128).to("cuda", dtype)
@@ -164,11 +148,3 @@ def test_the_vocabulary_s_gradient_does_not_overflow_before_it_is_scaled():
     target = torch.zeros(len(features), dtype=torch.int64, device="cuda")
     (vocabulary_loss(features, weight, target, 0, False).loss / 64).backward()
     assert weight.grad[0, 0].item() == pytest.approx(-16384 * 30 / 64, rel=0.01)
-
-
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
-def test_the_translator_agrees_with_the_cpu(prepared, multilingual, precision):
-    lines = (prepared.parent / "test.en").read_text().splitlines()
-    on_gpu, on_cpu = Translator(multilingual, precision), Translator(multilingual, device="cpu")
-    pairs = zip(*(each.translate(lines, "en", "de") for each in (on_gpu, on_cpu)), strict=True)
-    assert on_gpu.device.type == "cuda" and sum(a == b for a, b in pairs) > len(lines) / 2

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 from functools import cache
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +15,7 @@ from benchmarks import operations
 from fairseq_moe import MoEConfig, MoELayer
 from fairseq_moe.errors import SettingError
 from fairseq_moe.kernels import grouped_backends, grouped_torch, hardware
+from fairseq_moe.kernels.fusing import fusing
 from fairseq_moe.search.places import Places, Shape
 from fairseq_moe.search.rules import Rules
 from tests.support.commands import ROOT
@@ -58,7 +59,7 @@ def test_a_faulty_kernel_is_named_once_and_plain_products_take_over(fault, monke
     faulty.product, faulty.gradients = product, grouped_torch.gradients
     monkeypatch.setitem(grouped_backends.BACKENDS, "triton", faulty)
     monkeypatch.setattr(grouped_backends, "_works", cache(grouped_backends._works.__wrapped__))
-    monkeypatch.setattr(grouped_backends, "_has_triton", lambda: True)
+    monkeypatch.setattr(hardware, "has_triton", lambda: True)
     monkeypatch.setattr(hardware, "runs_triton", lambda device: True)
     assert all(torch.equal(layer(tokens)[0], expected) for _ in range(2))
     (line,) = caplog.messages
@@ -85,10 +86,11 @@ def test_triton_is_refused_without_a_gpu():
 
 
 @needs_triton
-def test_triton_kernels_in_the_interpreter():
+@pytest.mark.parametrize("checks", ["grouped", "twins"])
+def test_triton_kernels_in_the_interpreter(checks):
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     subprocess.run(
-        [sys.executable, "-m", "tests.support.grouped"], cwd=ROOT, env=environment, check=True
+        [sys.executable, "-m", f"tests.support.{checks}"], cwd=ROOT, env=environment, check=True
     )
 
 
@@ -169,3 +171,31 @@ def test_a_decoding_step_stays_on_one_device_and_reads_nothing_back(hopper):
         places.step()
     assert all(tensor.is_meta for tensor in places.contents.tensors())
     assert mode.searches == 0
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("capability", "dtype", "words"), [(80, torch.float32, 701), (90, torch.bfloat16, 64_000)]
+)
+@torch.inference_mode()
+def test_the_twins_of_a_step_compile(monkeypatch, capability, dtype, words):
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import JITFunction, driver
+
+    gpu = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: capability,
+        get_current_stream=lambda _: 0,
+    )
+    run, compiled = JITFunction.run, []
+
+    def compile_only(kernel, *arguments, **options):
+        compiled.append(run(kernel, *arguments, **options | {"warmup": True}))
+
+    monkeypatch.setattr(driver, "_active", gpu)
+    monkeypatch.setattr(JITFunction, "run", compile_only)
+    model = build(words=words).model.eval().to("meta", dtype)
+    with fusing("gpu"):
+        Places([model], Rules(beam=5, pad=1, unk=3, eos=2), Shape(5, 16, 16)).step()
+    assert {"attention_kernel", "route_kernel", "groups_kernel"} < {each.name for each in compiled}
+    assert all(each.metadata.shared <= 64 * 1024 for each in compiled)

@@ -23,6 +23,7 @@ from tests.support.searches import (
     fast_search,
     fixed,
     hold,
+    random_case,
     talkative,
 )
 
@@ -32,35 +33,8 @@ def test_random_models_and_options_give_the_hypotheses_of_fairseq(monkeypatch, s
     rng = random.Random(seed)
     monkeypatch.setattr(capacity, "SHORTEST_SOURCE", rng.choice([2, 4, 16]))
     hold(monkeypatch, rng.choice([9, 20, 320]))
-    words = rng.choice([12, 36, 700])
-    variants = [
-        "",
-        "--moe-freq 1 --moe-top1-expert --decoder-normalize-before --decoder-learned-pos",
-        "--moe-freq 0 --decoder-attention-heads 4 --layernorm-embedding",
-        "--moe-dispatch einsum --moe-top-k 3 --max-target-positions 9",
-        "--moe-router sigmoid --moe-shared-experts 1 --activation-fn swiglu --moe-eom 0.2",
-        "--moe-router cosine --moe-route-by sentence --moe-cmr --activation-fn gelu",
-        "--moe-router hash --encoder-embed-dim 42 --decoder-embed-dim 42 --moe-fom 0.1",
-        "--moe-router expert_choice --decoder-moe-freq 0",
-    ]
-    members = [(rng.choice(variants), seed + i) for i in range(rng.choice([1, 1, 2]))]
-    builts = [talkative(flags, own_seed, words) for flags, own_seed in members]
-    options = Namespace(
-        beam=rng.choice([1, 2, 5, 9]),
-        lenpen=rng.choice([0.3, 1, 1.5]),
-        unnormalized=rng.random() < 0.2,
-        unkpen=rng.choice([0, 2, -2]),
-        min_len=rng.choice([0, 1, 4]),
-        max_len_a=rng.choice([0, 1.2]),
-        max_len_b=rng.choice([4, 20]),
-        temperature=rng.choice([1, 0.7, 2]),
-        no_repeat_ngram_size=rng.choice([0, 0, 1, 2, 3]) if words > 12 else rng.choice([0, 2]),
-    )
-    sample = batch(sentences(rng.choice([1, 3, 11]), seed, words=words), rng.random() < 0.7)
-    arguments = {
-        "prefix_tokens": rng.choice([None, None, sample["target"][:, :1], sample["target"][:, :5]]),
-        "bos_token": rng.choice([None, 5]),
-    }
+    build_all, options, sample, arguments = random_case(rng, seed)
+    builts = build_all()
     eager, expected = both_searches(builts, options, sample, **arguments)
     assert_same_hypotheses(eager, expected)
     with monkeypatch.context() as patch:  # A GPU's step, with its reads after every fourth.
@@ -72,10 +46,7 @@ def test_random_models_and_options_give_the_hypotheses_of_fairseq(monkeypatch, s
     monkeypatch.setattr(team, "WORTH_WAKING", 1)
     cores = rng.choice([1, 2, 3])
     monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
-    compiled = [
-        fixed(talkative(f"{flags} --moe-dispatch auto --moe-compile", own_seed, words))
-        for flags, own_seed in members
-    ]
+    compiled = list(map(fixed, build_all("--moe-dispatch auto --moe-compile")))
     for _ in range(2):  # The second search finds the first one's tapes and caches.
         assert_same_hypotheses(fast_search(compiled, options, sample, **arguments), expected)
 

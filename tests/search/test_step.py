@@ -36,7 +36,7 @@ def requests(count, seed=0, longest=9, limit=12):
 
 def filled(model):
     places = Places([model.eval()], RULES, SHAPE)
-    places.admit(Intake([model], RULES, SHAPE, is_native=False)(requests(3)), 0)
+    places.admit(Intake([model], RULES, SHAPE)(requests(3)), 0)
     return places
 
 
@@ -206,7 +206,7 @@ def test_a_compiled_model_follows_new_weights():
 
 
 @torch.inference_mode()
-def test_a_failed_compilation_or_a_read_on_first_use_still_leaves_a_graph(monkeypatch, caplog):
+def test_a_read_on_first_use_still_leaves_a_graph(monkeypatch):
     places, reads = filled(talkative("--moe-freq 0", 0, 36).model), [torch.ones(1)]
     monkeypatch.setattr(capturing, "_graph_of", lambda step, _: step() or step)
 
@@ -214,8 +214,8 @@ def test_a_failed_compilation_or_a_read_on_first_use_still_leaves_a_graph(monkey
         assert not reads or reads.pop().item()
         places.step()
 
-    assert capturing.as_graph(step, places.beams.tensors(), faster=_fail)
-    assert "does without compilation" in caplog.text and places.beams.steps.max() == 1
+    assert capturing.as_graph(step, places.beams.tensors())
+    assert places.beams.steps.max() == 1
 
 
 def test_a_prefix_outside_the_vocabulary_is_refused():

@@ -1,5 +1,6 @@
 """Runs the fast search beside fairseq's own."""
 
+from argparse import Namespace
 from contextlib import nullcontext
 
 import torch
@@ -10,7 +11,7 @@ from torch.testing import assert_close
 from fairseq_moe.compat.patching import REGISTRY
 from fairseq_moe.plugin.generator import MoEGenerator
 from fairseq_moe.search import capacity
-from tests.support.models import EOS, build
+from tests.support.models import EOS, batch, build, sentences
 
 
 def talkative(flags, seed, words):
@@ -55,5 +56,42 @@ def assert_same_hypotheses(actual, expected):
 
 def hold(monkeypatch, hypotheses):
     """Give each worker places for only so many."""
-    for name in ("CPU", "NATIVE"):
+    for name in ("CPU", "NATIVE", "GPU"):
         monkeypatch.setattr(capacity, name, getattr(capacity, name)._replace(hypotheses=hypotheses))
+
+
+def random_case(rng, seed):
+    """What builds its models, given further flags; its options; its batch; and its prefixes."""
+    words = rng.choice([12, 36, 700])
+    variants = [
+        "",
+        "--moe-freq 1 --moe-top1-expert --decoder-normalize-before --decoder-learned-pos",
+        "--moe-freq 0 --decoder-attention-heads 4 --layernorm-embedding",
+        "--moe-dispatch einsum --moe-top-k 3 --max-target-positions 9",
+        "--moe-router sigmoid --moe-shared-experts 1 --activation-fn swiglu --moe-eom 0.2",
+        "--moe-router cosine --moe-route-by sentence --moe-cmr --activation-fn gelu",
+        "--moe-router hash --encoder-embed-dim 42 --decoder-embed-dim 42 --moe-fom 0.1",
+        "--moe-router expert_choice --decoder-moe-freq 0",
+    ]
+    members = [(rng.choice(variants), seed + i) for i in range(rng.choice([1, 1, 2]))]
+    options = Namespace(
+        beam=rng.choice([1, 2, 5, 9]),
+        lenpen=rng.choice([0.3, 1, 1.5]),
+        unnormalized=rng.random() < 0.2,
+        unkpen=rng.choice([0, 2, -2]),
+        min_len=rng.choice([0, 1, 4]),
+        max_len_a=rng.choice([0, 1.2]),
+        max_len_b=rng.choice([4, 20]),
+        temperature=rng.choice([1, 0.7, 2]),
+        no_repeat_ngram_size=rng.choice([0, 0, 1, 2, 3]) if words > 12 else rng.choice([0, 2]),
+    )
+    sample = batch(sentences(rng.choice([1, 3, 11]), seed, words=words), rng.random() < 0.7)
+    arguments = {
+        "prefix_tokens": rng.choice([None, None, sample["target"][:, :1], sample["target"][:, :5]]),
+        "bos_token": rng.choice([None, 5]),
+    }
+
+    def builts(more=""):
+        return [talkative(f"{flags} {more}", own_seed, words) for flags, own_seed in members]
+
+    return builts, options, sample, arguments

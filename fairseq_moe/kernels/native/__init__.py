@@ -6,6 +6,14 @@ These are the twins of torch code elsewhere in the package. Their floats are fp3
 from fairseq_moe.kernels.native.attention import attend, store
 from fairseq_moe.kernels.native.experts import route, sorted_dispatch
 from fairseq_moe.kernels.native.rows import layer_norm
-from fairseq_moe.kernels.native.words import choose_words
+from fairseq_moe.kernels.native.words import WIDEST_BEAM, choose_words
 
-__all__ = ["attend", "choose_words", "layer_norm", "route", "sorted_dispatch", "store"]
+__all__ = [
+    "WIDEST_BEAM",
+    "attend",
+    "choose_words",
+    "layer_norm",
+    "route",
+    "sorted_dispatch",
+    "store",
+]

@@ -3,14 +3,13 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fairseq_moe.kernels.fusing import THREAD
+from fairseq_moe.kernels.fusing import fusing
 from fairseq_moe.kernels.native.kernel import Bools1, Kernel, helper
 from fairseq_moe.kernels.native.team import Call, Program
 
@@ -32,12 +31,12 @@ CURRENT = _Launching()
 @contextmanager
 def natively(threads: int) -> Iterator[None]:
     """Meanwhile, this thread's `fusable` functions are their twins."""
-    before = THREAD.twins, CURRENT.threads
-    THREAD.twins, CURRENT.threads = import_module(__package__), threads
+    before, CURRENT.threads = CURRENT.threads, threads
     try:
-        yield
+        with fusing("native"):
+            yield
     finally:
-        THREAD.twins, CURRENT.threads = before
+        CURRENT.threads = before
 
 
 @helper

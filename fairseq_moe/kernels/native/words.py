@@ -31,6 +31,7 @@ from fairseq_moe.kernels.native.vectors import (
     vector,
 )
 
+WIDEST_BEAM = math.inf
 BLOCK = 8 * LANES
 
 

@@ -23,10 +23,11 @@ class SoftmaxRouter(Router):
         return F.linear(tokens, self.weight.float())
 
     def forward(self, tokens: Tensor, hints: Hints | None = None) -> Routing:
-        if (native := twins()) is None or not self._is_plain():
+        if (fused := twins()) is None or not self._is_plain():
             return super().forward(tokens, hints)
-        logits, scores, choices, weights = native.route(tokens, self.weight, self.config.top_k)
-        return Routing(logits, scores, choices, choices, weights)
+        logits, scores, choices, weights = fused.route(tokens, self.weight, self.config.top_k)
+        padding = None if hints is None else hints.padding  # The twin of dispatch skips it.
+        return Routing(logits, scores, choices, choices, weights, padding=padding)
 
     def _is_plain(self) -> bool:
         """Whether, in evaluation, it takes the K largest of each token's softmax."""
