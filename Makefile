@@ -70,4 +70,4 @@ gpu-wheels: .venv-gpu/.installed
 		$$($(GPU_PYTHON) -m pip freeze --all --local --exclude fairseq-moe)
 
 gpu-check: .venv-gpu/.installed
-	$(GPU_PYTHON) -m benchmarks.gpu_check
+	$(GPU_PYTHON) -m benchmarks.gpu_check $(OPTIONS)

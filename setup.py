@@ -49,7 +49,14 @@ setup(
     ],
     extras_require={
         "test": ["pytest>=8", "ruff", "mypy", TRANSFORMERS, "triton; sys_platform == 'linux'"],
-        "gpu-check": ["deepspeed", "mixture-of-experts", "pytest>=8", "transformers>=5", "triton"],
+        "gpu-check": [
+            "ctranslate2",
+            "deepspeed",
+            "mixture-of-experts",
+            "pytest>=8",
+            "transformers>=5",
+            "triton",
+        ],
         "benchmark": [
             "ctranslate2",
             "deepspeed",

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -101,21 +102,24 @@ def random_models(root: Path, case: Case) -> Models:
     return Models(data, *(random_model(data, case.size, flags) for flags in kinds))
 
 
+def print_speeds(models: Models, case: Case, systems: Iterable[str], flags: str = "") -> None:
+    """Untrained models, made to write sentences of one length. `systems` name `OVERRIDES`."""
+    flags += f""" {models.data} --beam {case.beam} --batch-size {case.batch}
+        --min-len {case.length} --max-len-b {case.length} --path"""
+    stock = generate(f"{flags} {models.dense}", str(models.data))[0]
+    speeds = (
+        generate(f'{flags} {models.moe} --model-overrides "{OVERRIDES[name]}"', str(models.data))[0]
+        for name in systems
+    )
+    cells = (f"{speed:.1f} ({speed / stock:.2f}x)" for speed in speeds)
+    harness.print_row(str(case), f"{stock:.1f}", *cells)
+
+
 def run() -> None:
-    """Untrained models, made to write sentences of one length."""
     harness.print_header("Case", "stock dense", *OVERRIDES)
     with TemporaryDirectory() as folder:
         for case in CASES:
-            models = random_models(Path(folder), case)
-            flags = f"""{models.data} --beam {case.beam} --batch-size {case.batch}
-                --min-len {case.length} --max-len-b {case.length} --path"""
-            stock = generate(f"{flags} {models.dense}", folder)[0]
-            speeds = (
-                generate(f'{flags} {models.moe} --model-overrides "{override}"', folder)[0]
-                for override in OVERRIDES.values()
-            )
-            cells = (f"{speed:.1f} ({speed / stock:.2f}x)" for speed in speeds)
-            harness.print_row(str(case), f"{stock:.1f}", *cells)
+            print_speeds(random_models(Path(folder), case), case, OVERRIDES)
 
 
 def trained_models(run: Path, folder: Path) -> Models:

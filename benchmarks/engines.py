@@ -1,14 +1,15 @@
 """`Translator` on an MoE model, beside CTranslate2 on its dense twin."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from fairseq.data import Dictionary
@@ -18,6 +19,7 @@ from benchmarks import harness, rival
 from benchmarks.decoding import Case, Models, random_models
 from fairseq_moe.checkpoints.file import Checkpoint
 from fairseq_moe.checkpoints.loading import load_model
+from fairseq_moe.checkpoints.precision import DTYPES
 from fairseq_moe.search.requests import Request
 from fairseq_moe.search.rules import Rules
 from fairseq_moe.search.searcher import Searcher
@@ -43,14 +45,17 @@ CASES = [
         for batch, sentences in ((64, many), (1, many // 32))
     ),
 ]
-PRECISIONS = {"fp32": "float32", "int8": "int8"}
+PRECISIONS = "fp32", "int8"
+THEIR_NAMES = {"fp32": "float32", "fp16": "float16", "int8": "int8"}
 RATIOS = ("fp32", "fp32"), ("int8", "int8"), ("int8", "fp32")
 ROUNDS = 5
 Timer = Callable[[], float]
 Engine = Callable[[list[list[str]]], list[list[str]]]
+Setting = tuple[int, int, int]
+"""CTranslate2's workers, threads for each, and sentences in a batch."""
 
 
-def _sources(models: Models) -> tuple[Dictionary, list[list[str]]]:
+def sources_of(models: Models) -> tuple[Dictionary, list[list[str]]]:
     words = Dictionary.load(str(models.data / "dict.en.txt"))
     dataset = load_indexed_dataset(str(models.data / f"{models.subset}.en-de.en"), words)
     return words, [words.string(sentence).split() for sentence in dataset]
@@ -62,10 +67,14 @@ def median_seconds(timers: dict[Any, Timer], rounds: int) -> dict[Any, float]:
     return {name: median(run[name] for run in runs) for name in timers}
 
 
-def our_engine(models: Models, case: Case, precision: str, compile: bool) -> Engine:
+def our_engine(
+    models: Models, case: Case, precision: str, compile: bool, device: str = "cpu"
+) -> Engine:
     """`Translator` without its tokeniser, since CTranslate2 has none, and with a fixed length."""
-    words = _sources(models)[0]
-    model = load_model(Checkpoint.read(models.moe), torch.device("cpu"), torch.float32)
+    words = sources_of(models)[0]
+    model = load_model(
+        Checkpoint.read(models.moe), torch.device(device), DTYPES.get(precision, torch.float32)
+    )
     prepare_for_decoding(model, precision, compile)
     searcher = Searcher([model], is_fixed=True, compile=compile)
     rules = Rules(case.beam, PAD, UNK, EOS, min_length=case.length or 1)
@@ -82,53 +91,75 @@ def our_engine(models: Models, case: Case, precision: str, compile: bool) -> Eng
     return translate
 
 
-def their_timers(
-    folder: str, case: Case, calls: list[list], process: ProcessPoolExecutor
-) -> dict[tuple, Timer]:
-    """By precision and setting: CTranslate2's best use of the cores and its best size of a batch."""
-    cores = torch.get_num_threads()
-    lengths = dict.fromkeys(("min_decoding_length", "max_decoding_length"), case.length)
-    options = {"beam_size": case.beam} | (lengths if case.length else {})
-    # Workers on separate sentences would measure throughput where one sentence measures latency.
-    settings = [(1, threads, 1) for threads in {1, cores}]
-    if case.batch > 1:
-        most = -(-len(calls[0]) // cores)
-        sizes = {min(rows // case.beam, most) for rows in (160, 320, 640)}
-        settings = [*((cores, 1, size) for size in sizes), (1, cores, 320 // case.beam)]
+class Rival(NamedTuple):
+    """CTranslate2, with the dense twin."""
 
-    def timer(kind: str, workers: int, threads: int, size: int) -> Timer:
-        arguments = (folder, kind, workers, threads), options | {"max_batch_size": size}, calls
-        return lambda: process.submit(rival.ctranslate2_seconds, *arguments).result()
+    folder: str
+    device: str
+    process: ProcessPoolExecutor
 
-    timers = {}
-    for precision, kind in PRECISIONS.items():
-        own = {(f"CTranslate2 {precision}", each): timer(kind, *each) for each in settings}
+    def timers(
+        self, precision: str, settings: list[Setting], case: Case, calls: list[list]
+    ) -> dict[tuple, Timer]:
+        """For its best setting."""
+        lengths = dict.fromkeys(("min_decoding_length", "max_decoding_length"), case.length)
+        options = {"beam_size": case.beam} | (lengths if case.length else {})
+
+        def timer(workers: int, threads: int, size: int) -> Timer:
+            model = self.folder, self.device, THEIR_NAMES[precision], workers, threads
+            arguments = model, options | {"max_batch_size": size}, calls
+            return lambda: self.process.submit(rival.ctranslate2_seconds, *arguments).result()
+
+        own = {(f"CTranslate2 {precision}", each): timer(*each) for each in settings}
+        if self.device == "cuda":  # A first run fills its caches.
+            median_seconds(own, 1)
         tried = median_seconds(own, 1)
         # On single sentences its threads are at times far slower than one, so both stay in.
-        kept = own if case.batch == 1 else [min(tried, key=tried.__getitem__)]
-        timers |= {key: own[key] for key in kept}
-    return timers
+        kept = own if len(calls[0]) == 1 else [min(tried, key=tried.__getitem__)]
+        return {key: own[key] for key in kept}
 
 
-def compare(models: Models, case: Case) -> dict[str, float]:
-    """Sentences a second."""
-    sources = _sources(models)[1][: case.sentences]
-    calls = [[source] for source in sources] if case.batch == 1 else [sources]
-    ours = {precision: our_engine(models, case, precision, True) for precision in PRECISIONS}
-    timers: dict[tuple, Timer] = {
-        (name,): partial(rival.seconds, ours[name], calls) for name in ours
-    }
-    median_seconds(timers, 1)  # They record their tapes.
+@contextmanager
+def rival_of(models: Models, device: str) -> Iterator[Rival]:
     with TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as process:
         import_module("fairseq_moe.plugin")
         converter = import_module("ctranslate2").converters.FairseqConverter
         converter(str(models.dense), str(models.data)).convert(folder, force=True)
-        timers |= their_timers(folder, case, calls, process)
-        seconds = median_seconds(timers, ROUNDS)
-    names = dict.fromkeys(key[0] for key in timers)
-    return {
-        name: len(sources) / min(seconds[key] for key in timers if key[0] == name) for name in names
+        yield Rival(folder, device, process)
+
+
+def speeds(
+    ours: dict[str, Engine], theirs: dict[tuple, Timer], calls: list[list]
+) -> dict[str, float]:
+    """Sentences a second, by name."""
+    timers: dict[tuple, Timer] = {
+        (name,): partial(rival.seconds, ours[name], calls) for name in ours
     }
+    median_seconds(timers, 1)  # They capture their steps.
+    seconds = median_seconds(timers | theirs, ROUNDS)
+    return {
+        name: sum(map(len, calls)) / min(seconds[key] for key in seconds if key[0] == name)
+        for name in dict.fromkeys(key[0] for key in seconds)
+    }
+
+
+def _settings(case: Case) -> list[Setting]:
+    cores = torch.get_num_threads()
+    if case.batch == 1:  # Workers on separate sentences would measure throughput, not latency.
+        return [(1, threads, 1) for threads in {1, cores}]
+    sizes = {min(rows // case.beam, -(-case.sentences // cores)) for rows in (160, 320, 640)}
+    return [*((cores, 1, size) for size in sizes), (1, cores, 320 // case.beam)]
+
+
+def compare(models: Models, case: Case) -> dict[str, float]:
+    sources = sources_of(models)[1][: case.sentences]
+    calls = [[source] for source in sources] if case.batch == 1 else [sources]
+    ours = {precision: our_engine(models, case, precision, True) for precision in PRECISIONS}
+    with rival_of(models, "cpu") as other:
+        theirs: dict[tuple, Timer] = {}
+        for precision in PRECISIONS:
+            theirs |= other.timers(precision, _settings(case), case, calls)
+        return speeds(ours, theirs, calls)
 
 
 def print_comparison(name: str, models: Models, case: Case) -> None:

@@ -1,26 +1,29 @@
-"""Runs the CUDA tests, then the GPU benchmark, and prints one table."""
+"""Runs the CUDA tests, then the GPU benchmark, and prints its tables."""
 
+import math
 import subprocess
 import sys
 from argparse import ArgumentParser
-from collections.abc import Iterator
 from importlib import import_module
+from itertools import product
 from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor, nn
 
-from benchmarks import decoding, harness, layer, training
+from benchmarks import decoding, gpu_decoding, harness, layer, training
 from fairseq_moe import MoEConfig, MoELayer
 
-Row = tuple[str, dict[str, float], dict[str, float], float]
-"""A name, our speeds, those that we compare with, and the ratio aimed at."""
-
+PARTS = "tests", "layer", "training", "decoding"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 PEERS = ("deepspeed", "mixture-of-experts")
-DENSE = "stock dense"
+KERNELS = "auto", "triton", "torch"
+# Each shape recurs before the timing begins: stock attention makes a plan for each new one.
+UPDATES = [
+    training.Case("base", experts, 25, 32000, tokens, "fp16", 16, batches=6, untimed=12)
+    for experts, tokens in ((8, 8192), (8, 32768), (64, 16384))
+]
 HUGGING_FACE = "transformers grouped_mm"
 
 
@@ -62,94 +65,67 @@ def _layer_speed(name: str, size: str, experts: int, precision: str, device: str
         return 0
 
 
-def _layer_rows(size: str, counts: list[int], device: str, kernels: list[str]) -> list[Row]:
+def _layer_rows(size: str, device: str, kernels: tuple[str, ...]) -> list[list[str]]:
     rows = []
-    for experts in counts:
-        for precision, peers, aim in (
-            ("bf16", [HUGGING_FACE], 1.2),
-            ("fp16", [HUGGING_FACE, *PEERS], 2),
-        ):
-            speeds = (
-                {name: _layer_speed(name, size, experts, precision, device) for name in names}
-                for names in (kernels, peers)
-            )
-            rows.append((f"layer, {experts} experts, {precision}, tokens/s", *speeds, aim))
+    for experts, precision in product((8, 64), DTYPES):
+        ours, peers = (
+            {name: _layer_speed(name, size, experts, precision, device) for name in names}
+            for names in (kernels, (HUGGING_FACE, *PEERS))
+        )
+        best = max(peers, key=peers.__getitem__)
+        cells = (f"{speed:,.0f} ({speed / peers[best]:.2f}x)" for speed in ours.values())
+        rows.append([f"{experts} experts, {precision}", f"{peers[best]:,.0f} ({best})", *cells])
     return rows
 
 
-def _rows(size: str, counts: list[int], device: str, kernels: list[str]) -> Iterator[Row]:
-    yield from harness.in_new_process(_layer_rows, size, counts, device, kernels)
-    ours = {kernel: f"{training.OURS} --moe-kernel {kernel}" for kernel in kernels}
-    ours["auto, compiled"] = f"{training.OURS} --moe-compile"
-    for experts in counts:
-        case = (
-            training.Case(size, experts, 25, 32000, 8192, "fp16", 12)
-            if device == "cuda"
-            else training.Case(tokens=64, precision="fp16", updates=1)
-        )
-        others = {name: training.SYSTEMS[name] for name in (*PEERS, DENSE)}
-        results = training.measure(case, ours | others)
-        speeds = {name: result.words_per_second for name, result in results.items() if result}
-        name, own = f"update, {experts} experts, fp16, words/s", {k: speeds.pop(k) for k in ours}
-        yield name, own, {DENSE: speeds.pop(DENSE)}, 0.8
-        yield name, own, speeds, 2
+def _print_layers(size: str, device: str, kernels: tuple[str, ...]) -> None:
+    harness.print_header("Layer, tokens/s", "Best peer", *kernels)
+    for row in harness.in_new_process(_layer_rows, size, device, kernels):
+        harness.print_row(*row)
 
-    with TemporaryDirectory() as folder:
-        for split in ("train", "test"):
-            harness.write_corpus(Path(folder), 32000, 25, 8192 if device == "cuda" else 4, split)
-        model = decoding.random_model(Path(folder), size, training.OURS.format(8))
 
-        def speed(**overrides: object) -> float:
-            flags = f"{folder} --path {model} --fp16 --batch-size 64 --min-len 25 --max-len-b 25"
-            flags += f' --model-overrides "{overrides}"'
-            return decoding.generate(flags, folder)[0]
+def _print_updates(cases: list[training.Case]) -> None:
+    """Of the peers, only DeepSpeed runs in fp16 at this size."""
+    systems = {name: training.SYSTEMS[name] for name in ("ours", "stock dense", "deepspeed")}
+    harness.print_header("Update, words/s", *systems, "vs stock dense", "vs deepspeed")
+    for case in cases:
+        results = training.measure(case, systems).values()
+        ours, *others = (result.words_per_second if result else math.nan for result in results)
+        speeds = (f"{speed:,.0f}" for speed in (ours, *others))
+        harness.print_row(str(case), *speeds, *(f"{ours / other:.2f}x" for other in others))
 
-        fast = {kernel: speed(moe_kernel=kernel) for kernel in kernels}
-        yield (
-            "decoding, fp16, sentences/s",
-            fast,
-            {"fairseq's search": speed(moe_search="fairseq")},
-            3,
-        )
+
+def _rehearse() -> None:
+    _print_layers("tiny", "cpu", KERNELS[:1])
+    _print_updates([training.Case(tokens=64, precision="fp16", updates=1)])
+    gpu_decoding.run([decoding.Case(sentences=4, words=words) for words in (500, 600)], "cpu")
 
 
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--rehearse", action="store_true", help="only try the benchmark, tiny, on a CPU"
-    )
-    if parser.parse_args().rehearse:
-        failed, plan = 0, ("tiny", [8], "cpu", ["auto"])
-    elif torch.cuda.is_available():
-        failed = subprocess.call([sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/gpu"])
-        plan = "base", [8, 64], "cuda", ["auto", "triton", "torch"]
-    else:
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--trained", type=Path, help="also decode with this En-De quality run")
+    parser.add_argument("--rehearse", action="store_true", help="only try it, tiny, on a CPU")
+    args = parser.parse_args()
+    if args.rehearse:
+        _rehearse()
+        return
+    if not torch.cuda.is_available():
         sys.exit(
             "error: torch sees no GPU; run this with PYTHON set to a Python whose torch has CUDA."
         )
-
-    title = f"{torch.cuda.get_device_name() if plan[2] == 'cuda' else 'CPU rehearsal'}, torch {torch.__version__}"
-    harness.print_header(title, "--moe-kernel", "Ours", "Compared with", "Ratio", "Aim")
-    harness.print_row(
-        "CUDA tests",
-        "",
-        "not run" if plan[2] == "cpu" else "FAILED" if failed else "passed",
-        "",
-        "",
-        "",
-    )
-    for name, ours, others, aim in _rows(*plan):
-        best = max(others, key=others.__getitem__, default="no peer ran")
-        for kernel, speed in ours.items():
-            harness.print_row(
-                name,
-                kernel,
-                f"{speed:,.0f}",
-                f"{others.get(best, 0):,.0f} ({best})",
-                f"{speed / others[best]:.2f}x" if others.get(best) else "",
-                f"{aim}x",
-            )
-    sys.exit(failed)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
+    tests = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/gpu"]
+    failed = "tests" in args.only and subprocess.call(tests)
+    if "layer" in args.only:
+        _print_layers("base", "cuda", KERNELS)
+    if "training" in args.only:
+        _print_updates(UPDATES)
+    if "decoding" in args.only:
+        gpu_decoding.run(gpu_decoding.CASES, "cuda")
+    if args.trained:
+        gpu_decoding.run_trained(args.trained, "cuda")
+    sys.exit("error: CUDA tests failed; see above." if failed else 0)
 
 
 if __name__ == "__main__":

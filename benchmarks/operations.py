@@ -7,7 +7,7 @@ the device, so it is counted on the CPU.
 import logging
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -24,6 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import harness
 from fairseq_moe.kernels import hardware
+from fairseq_moe.kernels.fusing import fusing
 from fairseq_moe.plugin.model import is_ours
 from fairseq_moe.search.places import Places, Shape
 from fairseq_moe.search.rules import Rules
@@ -120,13 +121,14 @@ def count(flags: str, device: str, dtype: torch.dtype = torch.float16) -> tuple[
 
 
 @torch.inference_mode()
-def count_our_step(experts: int) -> int:
+def count_our_step(experts: int, compiled: bool = False) -> int:
     model = _build(OURS.format(experts))[-1].to("meta", torch.float16).eval()
     places = Places([model], Rules(5, PAD, UNK, EOS), Shape(64, 24, 16))
-    for _ in range(2):
-        with _kernels_of_a_gpu(), Counter("meta") as counter:
-            places.step()
-    return counter.total
+    with fusing("gpu") if compiled else nullcontext(), _kernels_of_a_gpu():
+        for _ in range(2):
+            with patch("triton.JITFunction.run") as launch, Counter("meta") as counter:
+                places.step()
+    return counter.total + launch.call_count
 
 
 def count_stock_step() -> int:
@@ -158,3 +160,4 @@ def run() -> None:
     harness.print_row("stock dense", str(count_stock_step()))
     for experts in (8, 128):
         harness.print_row(f"ours, {experts} experts", str(count_our_step(experts)))
+    harness.print_row("ours, compiled", str(count_our_step(8, compiled=True)))

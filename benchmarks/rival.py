@@ -15,12 +15,12 @@ def seconds(engine: Callable[[list], object], calls: list[list]) -> float:
 
 
 @cache
-def _translator(folder: str, kind: str, workers: int, threads: int) -> Any:
+def _translator(folder: str, device: str, kind: str, workers: int, threads: int) -> Any:
     sys.modules["torch"] = None
     import ctranslate2
 
     use = {"inter_threads": workers, "intra_threads": threads}
-    return ctranslate2.Translator(folder, compute_type=kind, **use)
+    return ctranslate2.Translator(folder, device, compute_type=kind, **use)
 
 
 def ctranslate2_seconds(model: tuple, options: dict[str, int], calls: list[list]) -> float:

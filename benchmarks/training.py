@@ -23,6 +23,10 @@ class Case(NamedTuple):
     tokens: int = 4096
     precision: str = "fp32"
     updates: int = 6
+    batches: int = 60
+    """Roughly, in the corpus."""
+    untimed: int = 1
+    """Updates before those that count."""
 
     def __str__(self) -> str:
         return (
@@ -62,7 +66,9 @@ class Measurement(NamedTuple):
 
 
 def write_corpus(folder: Path, case: Case) -> None:
-    harness.write_corpus(folder, case.vocabulary, case.length, 60 * case.tokens // case.length)
+    harness.write_corpus(
+        folder, case.vocabulary, case.length, case.batches * case.tokens // case.length
+    )
 
 
 def train_in_this_process(data: str, case: Case, flags: str) -> Measurement:
@@ -83,14 +89,14 @@ def train_in_this_process(data: str, case: Case, flags: str) -> Measurement:
         "train",
         f"""{data} {harness.size_flags(case.size)} {precision}
         --share-all-embeddings --dropout 0.1 --label-smoothing 0.1 --optimizer adam --lr 1e-5
-        --max-tokens {case.tokens} --max-update {case.updates + 1} --save-dir {data} --no-save
+        --max-tokens {case.tokens} --max-update {case.untimed + case.updates} --save-dir {data} --no-save
         --valid-subset train --disable-validation --num-workers 0 --distributed-world-size 1
         {flags.format(case.experts)}""",
     )
     # From one update's end to the next, so that loading and logging count, and warm-up does not.
     speeds = [words / (end - start) for (start, _), (end, words) in pairwise(marks)]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return Measurement(median(speeds), peak, marks[0][0] - starts[0])
+    return Measurement(median(speeds[-case.updates :]), peak, marks[0][0] - starts[0])
 
 
 def measure(case: Case, systems: dict[str, str]) -> dict[str, Measurement | None]:

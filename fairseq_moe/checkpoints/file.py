@@ -14,6 +14,8 @@ from fairseq_moe.checkpoints.reading import read_state
 from fairseq_moe.errors import InputError
 
 Weights = dict[str, Tensor]
+EMBEDDINGS = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+OUTPUT = "decoder.output_projection.weight"
 
 
 @dataclass
@@ -61,13 +63,25 @@ class Checkpoint:
         state = {
             "args": self.args,
             "cfg": self.cfg,
-            "model": self.weights,
+            "model": tied_again(self.weights),
             "optimizer_history": [history],
             "task_state": {KEY: self.card.to_plain()},
             "extra_state": {"train_iterator": {"version": 2, "epoch": 1, "iterations_in_epoch": 0}},
         }
         with path.open("wb") as file:  # So that a full disk raises an OSError.
             torch.save(state, file)
+
+
+def tied_again(weights: Weights) -> Weights:
+    """From a GPU, or in half precision, fairseq saves a copy of a shared embedding for each use."""
+    keys = [key for key in (*EMBEDDINGS, OUTPUT) if torch.is_tensor(weights.get(key))]
+    return weights | {
+        key: next(
+            (weights[other] for other in keys[:n] if torch.equal(weights[other], weights[key])),
+            weights[key],
+        )
+        for n, key in enumerate(keys)
+    }
 
 
 def shapes(weights: Weights) -> dict[str, tuple[int, ...]]:

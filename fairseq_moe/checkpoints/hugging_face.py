@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from tqdm import tqdm
 
-from fairseq_moe.checkpoints.file import Weights
+from fairseq_moe.checkpoints.file import EMBEDDINGS, OUTPUT, Weights
 from fairseq_moe.checkpoints.foreign import ExpertStacker, frequency_settings, renamed
 from fairseq_moe.checkpoints.reading import read_tensors
 from fairseq_moe.errors import InputError, flag
@@ -72,8 +72,6 @@ FIXED = {
         False,
     ),
 }
-EMBEDDINGS = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
-OUTPUT = "decoder.output_projection.weight"
 
 
 def read_folder(folder: Path) -> tuple[Weights, dict[str, Any]]:

@@ -114,3 +114,13 @@ def test_a_stock_transformer_becomes_a_model_with_no_experts(prepared, tmp_path)
         generate(prepared, path, "-s en -t de") for path in (stock, packed(stock, tmp_path))
     )
     assert before.translations == after.translations
+
+
+@pytest.mark.parametrize("flags", ["", "--precision int8"])
+def test_a_shared_embedding_is_stored_once_though_a_gpu_saves_copies(bilingual, tmp_path, flags):
+    def copy_each(state):
+        state["model"] = {key: tensor.clone() for key, tensor in state["model"].items()}
+
+    copies = edited(bilingual, tmp_path / "copies.pt", copy_each)
+    sizes = [packed(source, tmp_path, flags).stat().st_size for source in (bilingual, copies)]
+    assert sizes[1] == pytest.approx(sizes[0], rel=0.01)
