@@ -52,6 +52,13 @@ class Checkpoint:
         suffix = ".moe_layer.experts.fc1.weight"
         return [key.removesuffix(suffix) for key in self.weights if key.endswith(suffix)]
 
+    def tied_weights(self) -> Weights:
+        """From a GPU, fairseq saves a copy of a shared embedding for each of its uses."""
+        flags, (source, target) = self.settings(), EMBEDDINGS
+        copies = [OUTPUT] if flags.get("share_decoder_input_output_embed") else []
+        copies = [source, OUTPUT] if flags.get("share_all_embeddings") else copies
+        return self.weights | {key: self.weights[target] for key in copies if key in self.weights}
+
     def write(self, path: Path) -> None:
         """With no optimiser state, so training goes on from it by --finetune-from-model."""
         history = {
@@ -63,25 +70,13 @@ class Checkpoint:
         state = {
             "args": self.args,
             "cfg": self.cfg,
-            "model": tied_again(self.weights),
+            "model": self.tied_weights(),
             "optimizer_history": [history],
             "task_state": {KEY: self.card.to_plain()},
             "extra_state": {"train_iterator": {"version": 2, "epoch": 1, "iterations_in_epoch": 0}},
         }
         with path.open("wb") as file:  # So that a full disk raises an OSError.
             torch.save(state, file)
-
-
-def tied_again(weights: Weights) -> Weights:
-    """From a GPU, or in half precision, fairseq saves a copy of a shared embedding for each use."""
-    keys = [key for key in (*EMBEDDINGS, OUTPUT) if torch.is_tensor(weights.get(key))]
-    return weights | {
-        key: next(
-            (weights[other] for other in keys[:n] if torch.equal(weights[other], weights[key])),
-            weights[key],
-        )
-        for n, key in enumerate(keys)
-    }
 
 
 def shapes(weights: Weights) -> dict[str, tuple[int, ...]]:

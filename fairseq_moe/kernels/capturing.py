@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fairseq_moe.errors import in_one_line
+from fairseq_moe.kernels.fusing import fusing
 
 Step = Callable[[], None]
 Replay = Callable[[int], None]
@@ -20,6 +21,7 @@ Replay = Callable[[int], None]
 HOST_READS = {"item", "tolist", "numpy", "nonzero", "unique", "bincount", "masked_select"}
 HOST_READS |= {"__bool__", "__int__", "__float__", "__index__", "__array__", "repeat_interleave"}
 
+TOLERANCE = 0.1
 _ONE_CAPTURE = Lock()  # A capture begins by waiting for the device, which would end another.
 
 logger = logging.getLogger(__name__)
@@ -64,37 +66,42 @@ def as_tape(step: Step, idle: Tensor) -> Replay | None:
     return None if watching.saw_a_read else tape
 
 
-def as_graph(step: Step, state: list[Tensor]) -> Replay | None:
-    """Like `as_tape`. The graph must change `state` as `step` does.
+def as_graph(step: Step, state: list[Tensor], fuses: bool = False) -> Replay | None:
+    """Like `as_tape`. The graph, on the twins if it `fuses`, must change `state` as `step` does.
 
     A step may write to other tensors too, if it would write the same again.
     """
     before = [tensor.clone() for tensor in state]
     step()  # A kernel's check on its first use may read, so this run is not watched.
     expected = [tensor.clone() for tensor in state]
-    torch._foreach_copy_(state, before)
-    with _Watching() as watching:
-        step()
-    if watching.saw_a_read:
-        return None
-    try:
+
+    def from_the_start(run: Step) -> None:
         torch._foreach_copy_(state, before)
-        replay = _graph_of(step, state[0].device)
-        torch._foreach_copy_(state, before)
-        replay()
-        if _agree(state, expected):
-            return partial(_repeat, replay)
-        cause = "it disagrees with the plain step"
-    except Exception as error:  # A driver can raise anything.
-        cause = in_one_line(error)
-    finally:
-        torch._foreach_copy_(state, expected)
-    logger.warning("decoding does without a CUDA graph, which fails here (%s)", cause)
+        run()
+
+    ways = {"fusing": fusing("gpu")(step)} if fuses else {}
+    for name, way in (ways | {"a CUDA graph": step}).items():
+        try:
+            with torch.cuda.device_of(state[0]):  # Triton and graphs use the current device.
+                with _Watching() as watching:
+                    from_the_start(way)
+                if watching.saw_a_read:
+                    continue
+                torch._foreach_copy_(state, before)
+                from_the_start(replay := _graph_of(way))
+            if all(map(_agree, state, expected)):
+                return partial(_repeat, replay)
+            cause = "it disagrees with the plain step"
+        except Exception as error:  # A compiler or a driver can raise anything.
+            cause = in_one_line(error)
+        finally:
+            torch._foreach_copy_(state, expected)
+        logger.warning("decoding does without %s, which fails here (%s)", name, cause)
     return None
 
 
-def _graph_of(step: Step, device: torch.device) -> Step:
-    with _ONE_CAPTURE, torch.cuda.device(device):
+def _graph_of(step: Step) -> Step:
+    with _ONE_CAPTURE:
         graph, stream, main = (
             torch.cuda.CUDAGraph(),
             torch.cuda.Stream(),
@@ -111,8 +118,12 @@ def _graph_of(step: Step, device: torch.device) -> Step:
     return graph.replay
 
 
-def _agree(actual: list[Tensor], expected: list[Tensor]) -> bool:
-    """By their floats, since a library may round otherwise in a graph, and reorder a near tie."""
-    pairs = zip(actual, expected, strict=True)
-    floats = ((a, b) for a, b in pairs if a.is_floating_point())
-    return all(torch.allclose(a, b, 0.02, 0.1, equal_nan=True) for a, b in floats)
+def _agree(actual: Tensor, expected: Tensor) -> bool:
+    """On the whole, since other rounding may change a near tie among words or experts."""
+    if not expected.is_floating_point():
+        return True
+    counted = expected.isfinite()
+    error, size = (
+        each.where(counted, 0).norm(dtype=torch.float32) for each in (actual - expected, expected)
+    )
+    return bool(error <= TOLERANCE * size + 1e-3)

@@ -18,7 +18,7 @@ BLOCK = 32
 def choose_words(logits: list[Tensor], beams: Beams, layout: Layout, rules: Rules) -> None:
     """Advance the beams, given each model's logits (T, V) for the rows of `layout`."""
     is_plain = len(logits) == 1 and rules.temperature == 1 and not rules.no_repeat_ngram_size
-    if is_plain and (fused := twins()) is not None and rules.beam <= fused.WIDEST_BEAM:
+    if is_plain and (fused := twins()) is not None and rules.beam <= fused.MOST_HYPOTHESES:
         fused.choose_words(logits[0], beams, rules)
     else:
         scores = log_probabilities(logits, rules.temperature)

@@ -41,10 +41,17 @@ def shape_for(request: Request, rules: Rules) -> Shape:
 
 
 def bytes_of(models: Sequence[Transformer], beam: int, shape: Shape) -> int:
-    """Keys, values and logits, as 4 bytes each. A source waits in one copy and is read from another."""
-    slot = sum(2 * m.config.decoder.layer_count * m.config.decoder.model_dim for m in models)
-    logits = beam * sum(model.config.output_size for model in models)
-    return 4 * shape.places * (slot * (beam * shape.length + 2 * shape.source_length) + logits)
+    return shape.places * sum(_bytes_of_a_place(model, beam, shape) for model in models)
+
+
+def _bytes_of_a_place(model: Transformer, beam: int, shape: Shape) -> int:
+    """A source waits in one copy and is read from another. A captured encoder keeps its buffers."""
+    config, weight = model.config, model.decoder.embed_tokens.weight
+    slots = beam * shape.length + 2 * shape.source_length
+    keys_and_values = 2 * config.decoder.layer_count * config.decoder.model_dim * slots
+    hidden = 2 * config.moe.top_k * config.encoder.expert_hidden_dim if config.encoder else 0
+    numbers = keys_and_values + hidden * shape.source_length + beam * config.output_size
+    return numbers * (4 if weight.is_cpu else weight.itemsize)
 
 
 def fitted(models: Sequence[Transformer], beam: int, shape: Shape, capacity: Capacity) -> Shape:

@@ -1,7 +1,7 @@
 """How these models take a step on their device, and the places that are kept for the next search."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from importlib import import_module
 from threading import Lock
@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 
 from fairseq_moe.errors import SettingError
-from fairseq_moe.kernels import hardware
 from fairseq_moe.kernels.capturing import Captured, Replay, as_graph, as_tape
-from fairseq_moe.kernels.fusing import fusing
 from fairseq_moe.search import capacity
 from fairseq_moe.search.capacity import Capacity
 from fairseq_moe.search.places import Places, Shape
@@ -38,13 +36,8 @@ class Stepper:
         """Only weights that are fixed can be compiled or captured."""
         weight = models[0].decoder.embed_tokens.weight
         self.models, self.device, self.is_fixed = models, weight.device, is_fixed
-        self.is_native, self._uses_triton = compile and weight.is_cpu, compile and not weight.is_cpu
+        self._compiles, self.is_native = compile, compile and weight.is_cpu
         self._captures = self.is_native or (is_fixed and weight.is_cuda)
-        if self._uses_triton and not (hardware.runs_triton(self.device) and hardware.has_triton()):
-            raise SettingError(
-                f"compiled decoding on {self.device} needs CUDA and the triton package; "
-                "install them, or do not compile."
-            )
         self._kept: list[tuple[Any, Station]] = []
         self._lock = Lock()
         self.kept_bytes = 0
@@ -69,16 +62,10 @@ class Stepper:
     def bytes_of(self, rules: Rules, shape: Shape) -> int:
         return max(FEWEST_BYTES, capacity.bytes_of(self.models, rules.beam, shape))
 
-    @contextmanager
-    def running(self, threads: int) -> Iterator[None]:
-        if self._uses_triton:  # It launches on the current device.
-            with torch.cuda.device_of(self.models[0].decoder.embed_tokens.weight), fusing("gpu"):
-                yield
-        elif self.is_native:
-            with import_module("fairseq_moe.kernels.native.launching").natively(threads):
-                yield
-        else:
-            yield
+    def running(self, threads: int) -> AbstractContextManager:
+        if not self.is_native:
+            return nullcontext()
+        return import_module("fairseq_moe.kernels.native.launching").natively(threads)
 
     @contextmanager
     def station(self, rules: Rules, shape: Shape, threads: int) -> Iterator[Station]:
@@ -103,7 +90,8 @@ class Stepper:
     def _new_station(self, rules: Rules, shape: Shape) -> Station:
         places = Places(self.models, rules, shape)
         step = places.step
-        if self.capacity is capacity.CPU and shape.places > 1:  # One place has little to leave out.
+        reads_for_free = self.device.type == "cpu" and not self._captures
+        if reads_for_free and shape.places > 1:  # One place has little to leave out.
             step = places.trimmed_step
         intake = Intake(self.models, rules, shape, self._capturing if self._captures else None)
         capture = self._capturing(places.beams.tensors(), places.beams.idle)
@@ -113,4 +101,5 @@ class Stepper:
         """For a step that changes `state`, and may skip the rows that are `idle`."""
         if self.is_native:
             return Captured(partial(as_tape, idle=idle.flatten()))
-        return Captured(partial(as_graph, state=state) if self._captures else None)
+        graph = partial(as_graph, state=state, fuses=self._compiles)
+        return Captured(graph if self._captures else None)

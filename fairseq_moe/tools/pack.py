@@ -3,7 +3,7 @@
 from pathlib import Path, PurePath
 
 from fairseq_moe.checkpoints.data_paths import FILE_FLAGS
-from fairseq_moe.checkpoints.file import Checkpoint, tied_again
+from fairseq_moe.checkpoints.file import Checkpoint
 from fairseq_moe.checkpoints.loading import model_flags
 from fairseq_moe.checkpoints.precision import is_int8, stored_in
 from fairseq_moe.checkpoints.reading import read_tensors
@@ -36,7 +36,7 @@ def pack(
         if precision := precision or (
             "int8" if is_int8(read_tensors(checkpoint)["model"]) else None
         ):
-            packed.weights = stored_in(tied_again(packed.weights), precision)
+            packed.weights = stored_in(packed.tied_weights(), precision)
         packed.write(draft)
     sizes = (f"{path.stat().st_size / 1e6:,.1f} MB" for path in (output, checkpoint))
     print("{}: {}, from {}".format(output, *sizes))

@@ -3,6 +3,7 @@
 import logging
 import math
 import random
+import sys
 import threading
 from argparse import Namespace
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from torch.testing import assert_close
 
 from benchmarks.operations import Counter
 from fairseq_moe.errors import InputError
-from fairseq_moe.kernels import capturing
+from fairseq_moe.kernels import attention, capturing
 from fairseq_moe.kernels.native.team import Program
 from fairseq_moe.search import capacity
 from fairseq_moe.search.places import Places, Shape
@@ -102,7 +103,7 @@ def _fail(*_):
 @pytest.mark.parametrize(
     ("graph_of", "cause"),
     [
-        (lambda step, _: step() or (lambda: step()), None),
+        (lambda step: step() or step, None),
         (lambda *_: int, "disagrees"),
         (_fail, "not permitted"),
     ],
@@ -208,7 +209,7 @@ def test_a_compiled_model_follows_new_weights():
 @torch.inference_mode()
 def test_a_read_on_first_use_still_leaves_a_graph(monkeypatch):
     places, reads = filled(talkative("--moe-freq 0", 0, 36).model), [torch.ones(1)]
-    monkeypatch.setattr(capturing, "_graph_of", lambda step, _: step() or step)
+    monkeypatch.setattr(capturing, "_graph_of", lambda step: step() or step)
 
     def step():
         assert not reads or reads.pop().item()
@@ -227,7 +228,22 @@ def test_a_prefix_outside_the_vocabulary_is_refused():
 def test_prompts_share_shapes_and_a_large_model_gets_fewer_places():
     asked = (Request(0, [], EOS, 200, [5] * length, [0]) for length in range(1, 65))
     assert len({capacity.shape_for(request, RULES) for request in asked}) == 7
-    sizes = SimpleNamespace(layer_count=24, model_dim=2048)
-    model = SimpleNamespace(config=SimpleNamespace(decoder=sizes, output_size=256_000))
+    with torch.device("meta"):
+        model = build("--decoder-layers 24 --encoder-embed-dim 2048", words=999).model
     shape = capacity.fitted([model], 5, Shape(500, 48, 32), capacity.NATIVE)
     assert 2**29 < capacity.bytes_of([model], 5, shape) <= 2**30
+
+
+@pytest.mark.parametrize("fault", [_fail, lambda x, *_: -x])
+@torch.inference_mode()
+def test_a_faulty_twin_leaves_a_graph_of_the_plain_step(monkeypatch, caplog, fault):
+    model = talkative("--moe-freq 0", 0, 36).model
+    plain, captured = filled(model), filled(model)
+    oracles = {each.__name__: each.__wrapped__ for each in (attention.attend, attention.store)}
+    twins = SimpleNamespace(layer_norm=fault, MOST_HYPOTHESES=0, **oracles)
+    monkeypatch.setitem(sys.modules, "fairseq_moe.kernels.gpu", twins)
+    monkeypatch.setattr(capturing, "_graph_of", lambda step: step() or step)
+    capturing.as_graph(captured.step, captured.beams.tensors(), fuses=True)(1)
+    plain.step(), plain.step()
+    assert_close(captured.beams.tensors(), plain.beams.tensors())
+    assert len(caplog.records) == 1 and "does without fusing" in caplog.text

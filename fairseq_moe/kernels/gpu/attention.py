@@ -15,11 +15,12 @@ def attend(
     query, key, value = (tensor.transpose(1, 2).contiguous() for tensor in (query, key, value))
     (sentences, queries, heads, width), slots = query.shape, key.size(1)
     mask = None if visible is None else visible.expand(sentences, 1, queries, slots)[:, 0]
-    out = query.new_empty(query.shape)
+    out, block = query.new_empty(query.shape), max(SMALLEST_TILE, triton.next_power_of_2(width))
+    warps = min(8, max(2, block * query.element_size() // 64))  # With fewer, registers spill.
     attention_kernel[sentences * heads, triton.cdiv(queries, SMALLEST_TILE)](
         query, key, value, mask, out, queries, slots, *((0, 0, 1) if mask is None else mask.stride()),
-        HEADS=heads, WIDTH=width, BLOCK=max(SMALLEST_TILE, triton.next_power_of_2(width)),
-        QUERIES=SMALLEST_TILE, SLOTS=SLOTS, num_warps=2, num_stages=1,
+        HEADS=heads, WIDTH=width, BLOCK=block, QUERIES=SMALLEST_TILE, SLOTS=SLOTS,
+        num_warps=warps, num_stages=1,
     )  # fmt: skip
     return out.transpose(1, 2)
 

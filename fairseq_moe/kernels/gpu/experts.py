@@ -10,6 +10,8 @@ from torch import Tensor
 from fairseq_moe.kernels.gpu.attention import SMALLEST_TILE
 from fairseq_moe.kernels.grouped_triton import product
 
+MOST_EXPERTS = 256  # For `route`, whose tile must fit in the shared memory of a small GPU.
+
 
 def route(tokens: Tensor, weight: Tensor, top_k: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The `logits`, `probabilities`, `choices` and `weights` of a softmax router."""

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-WIDEST_BEAM = 32  # All groups of a place's hypotheses must fit in registers.
+MOST_HYPOTHESES = 32  # In a place. All their groups must fit in registers.
 GROUPS = 256  # At most, in a row.
 IMPOSSIBLE = tl.constexpr(float("-inf"))
 
@@ -27,7 +27,7 @@ def choose_words(logits: Tensor, beams: Any, rules: Any) -> None:
         *(logits, beams.totals, maxima, sums, beams.steps, beams.limits, beams.prefixes),
         *(beams.prefixes.size(1) - 1, rules.min_length, float(rules.unk_penalty)),
     )
-    known = {"SYMBOLS": (rules.pad, rules.unk, rules.eos), "BEAM": beam}
+    known = {"PAD": rules.pad, "UNK": rules.unk, "EOS": rules.eos, "BEAM": beam}
     known |= {"WORDS": vocabulary, "GROUPS": groups, "SIZE": size}
     groups_kernel[len(logits), groups // tile](*arguments, **known, TILE=tile)
     candidates_kernel[(places,)](*arguments, *best, **known, BEAMS=triton.next_power_of_2(beam))
@@ -35,19 +35,19 @@ def choose_words(logits: Tensor, beams: Any, rules: Any) -> None:
 
 
 @triton.jit
-def _rule(place, steps, limits, prefixes, last_prefix, min_length, SYMBOLS: tl.constexpr):
+def _rule(place, steps, limits, prefixes, last_prefix, min_length, EOS):
     """The word that this step must take, or padding, and whether it is too soon to end."""
     step = tl.load(steps + place)
     forced = tl.load(prefixes + place * (last_prefix + 1) + tl.minimum(step, last_prefix))
-    forced = tl.where(step >= tl.load(limits + place), SYMBOLS[2], forced)
+    forced = tl.where(step >= tl.load(limits + place), EOS, forced)
     return forced.to(tl.int32), (step >= last_prefix) & (step < min_length)
 
 
 @triton.jit
-def _allowed(values, words, forced, too_soon, unk_penalty, SYMBOLS: tl.constexpr):
-    free = (words != SYMBOLS[0]) & (words != tl.where(too_soon, SYMBOLS[2], SYMBOLS[0]))
-    values = tl.where(words == SYMBOLS[1], values - unk_penalty, values)
-    return tl.where(tl.where(forced == SYMBOLS[0], free, words == forced), values, IMPOSSIBLE)
+def _allowed(values, words, forced, too_soon, unk_penalty, PAD, UNK, EOS):
+    free = (words != PAD) & (words != tl.where(too_soon, EOS, PAD))
+    values = tl.where(words == UNK, values - unk_penalty, values)
+    return tl.where(tl.where(forced == PAD, free, words == forced), values, IMPOSSIBLE)
 
 
 @triton.jit
@@ -60,7 +60,7 @@ def _log_sum_exp(values):
 @triton.jit(do_not_specialize=["last_prefix", "min_length"])
 def groups_kernel(
     logits, totals, maxima, sums, steps, limits, prefixes, last_prefix, min_length, unk_penalty,
-    SYMBOLS: tl.constexpr, BEAM: tl.constexpr, WORDS: tl.constexpr,
+    PAD: tl.constexpr, UNK: tl.constexpr, EOS: tl.constexpr, BEAM: tl.constexpr, WORDS: tl.constexpr,
     GROUPS: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """Each group's best allowed logit, and the log-sum-exp of all its logits."""
@@ -68,8 +68,8 @@ def groups_kernel(
     words = group[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
     inside = words < tl.where(tl.load(totals + row) > IMPOSSIBLE, WORDS, 0)  # Not if it is idle.
     values = tl.load(logits + row * WORDS + words, inside, IMPOSSIBLE).to(tl.float32)
-    forced, too_soon = _rule(row // BEAM, steps, limits, prefixes, last_prefix, min_length, SYMBOLS)
-    allowed = _allowed(values, words, forced, too_soon, unk_penalty, SYMBOLS)
+    forced, too_soon = _rule(row // BEAM, steps, limits, prefixes, last_prefix, min_length, EOS)
+    allowed = _allowed(values, words, forced, too_soon, unk_penalty, PAD, UNK, EOS)
     tl.store(maxima + row * GROUPS + group, tl.max(allowed, 1))
     tl.store(sums + row * GROUPS + group, _log_sum_exp(values))
 
@@ -83,11 +83,11 @@ def _without_nan(scores):
 def candidates_kernel(
     logits, totals, maxima, sums, steps, limits, prefixes, last_prefix, min_length, unk_penalty,
     best_totals, best_parents, best_words,
-    SYMBOLS: tl.constexpr, BEAM: tl.constexpr, WORDS: tl.constexpr,
+    PAD: tl.constexpr, UNK: tl.constexpr, EOS: tl.constexpr, BEAM: tl.constexpr, WORDS: tl.constexpr,
     GROUPS: tl.constexpr, SIZE: tl.constexpr, BEAMS: tl.constexpr,
 ):  # fmt: skip
     place, beams = tl.program_id(0).to(tl.int64), tl.arange(0, BEAMS)
-    forced, too_soon = _rule(place, steps, limits, prefixes, last_prefix, min_length, SYMBOLS)
+    forced, too_soon = _rule(place, steps, limits, prefixes, last_prefix, min_length, EOS)
     groups = beams[:, None] * GROUPS + tl.arange(0, GROUPS)[None, :]
     cells, real = place * BEAM * GROUPS + groups, (beams < BEAM)[:, None]
     shifts = tl.load(totals + place * BEAM + beams, beams < BEAM, IMPOSSIBLE)
@@ -104,7 +104,9 @@ def candidates_kernel(
         values = tl.load(
             logits + (place * BEAM + parent) * WORDS + words, words < WORDS, IMPOSSIBLE
         )
-        scores = _allowed(values.to(tl.float32), words, forced, too_soon, unk_penalty, SYMBOLS)
+        scores = _allowed(
+            values.to(tl.float32), words, forced, too_soon, unk_penalty, PAD, UNK, EOS
+        )
         scores = _without_nan(scores + tl.sum(tl.where(beams == parent, shifts, 0), 0))
         is_next = (scores == score) & (ids > tl.where(score < last_score, -1, last_id))
         last_score, last_id = score, tl.min(tl.where(is_next, ids, BEAMS * GROUPS * SIZE), 0)
@@ -114,4 +116,4 @@ def candidates_kernel(
         cell, word = place * 2 * BEAM + rank, last_id % (GROUPS * SIZE)
         tl.store(best_totals + cell, score)
         tl.store(best_parents + cell, parent)
-        tl.store(best_words + cell, tl.where(score > IMPOSSIBLE, word, SYMBOLS[0]))
+        tl.store(best_words + cell, tl.where(score > IMPOSSIBLE, word, PAD))

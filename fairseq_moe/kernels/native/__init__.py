@@ -4,12 +4,13 @@ These are the twins of torch code elsewhere in the package. Their floats are fp3
 """
 
 from fairseq_moe.kernels.native.attention import attend, store
-from fairseq_moe.kernels.native.experts import route, sorted_dispatch
+from fairseq_moe.kernels.native.experts import MOST_EXPERTS, route, sorted_dispatch
 from fairseq_moe.kernels.native.rows import layer_norm
-from fairseq_moe.kernels.native.words import WIDEST_BEAM, choose_words
+from fairseq_moe.kernels.native.words import MOST_HYPOTHESES, choose_words
 
 __all__ = [
-    "WIDEST_BEAM",
+    "MOST_EXPERTS",
+    "MOST_HYPOTHESES",
     "attend",
     "choose_words",
     "layer_norm",

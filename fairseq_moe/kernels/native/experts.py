@@ -1,5 +1,6 @@
 """The default router's decision, and the way through the experts."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from fairseq_moe.kernels.native.kernel import Bools1, Floats2, Ints2, Kernel
 from fairseq_moe.kernels.native.launching import CURRENT, is_idle, launch, new
 from fairseq_moe.kernels.native.rows import COST
 from fairseq_moe.kernels.native.vectors import LANES, dot, exponentiate, load, save, vector
+
+MOST_EXPERTS = math.inf
 
 
 def route(tokens: Tensor, weight: Tensor, top_k: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:

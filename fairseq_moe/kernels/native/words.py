@@ -31,7 +31,7 @@ from fairseq_moe.kernels.native.vectors import (
     vector,
 )
 
-WIDEST_BEAM = math.inf
+MOST_HYPOTHESES = math.inf
 BLOCK = 8 * LANES
 
 

@@ -23,7 +23,11 @@ class SoftmaxRouter(Router):
         return F.linear(tokens, self.weight.float())
 
     def forward(self, tokens: Tensor, hints: Hints | None = None) -> Routing:
-        if (fused := twins()) is None or not self._is_plain():
+        if (
+            (fused := twins()) is None
+            or len(self.weight) > fused.MOST_EXPERTS
+            or not self._is_plain()
+        ):
             return super().forward(tokens, hints)
         logits, scores, choices, weights = fused.route(tokens, self.weight, self.config.top_k)
         padding = None if hints is None else hints.padding  # The twin of dispatch skips it.
