@@ -43,6 +43,7 @@ setup(
         "matplotlib>=3.6",
         "safetensors>=0.4",
         "sentencepiece>=0.2",
+        "protobuf>=4",
         "sentencex>=1,<2",
         "langcodes>=3.5",
         "tqdm",

@@ -4,6 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import overload
@@ -11,10 +12,11 @@ from unicodedata import category
 
 import torch
 
+from fairseq_moe.checkpoints.coders import Coders
 from fairseq_moe.checkpoints.file import Checkpoint
-from fairseq_moe.checkpoints.loading import load_model
+from fairseq_moe.checkpoints.loading import load_model, model_flags, skeleton_for
 from fairseq_moe.checkpoints.precision import DTYPES
-from fairseq_moe.errors import InputError, SettingError, not_a_number, require_choice
+from fairseq_moe.errors import SettingError, not_a_number, require_choice
 from fairseq_moe.kernels.dtypes import no_autocast
 from fairseq_moe.search.finished import Found
 from fairseq_moe.search.requests import Request
@@ -22,7 +24,7 @@ from fairseq_moe.search.rules import Rules
 from fairseq_moe.search.searcher import Searcher
 from fairseq_moe.settings import PRECISIONS
 from fairseq_moe.text.codes import join_sentences, split_sentences
-from fairseq_moe.text.coding import EOS, PAD, UNK, Coder, Markers
+from fairseq_moe.text.coding import EOS, PAD, UNK, Markers
 from fairseq_moe.text.lines import checked
 from fairseq_moe.transformer.inference import prepare_for_decoding
 
@@ -46,14 +48,20 @@ class Translator:
     ) -> None:
         """By default it runs on a GPU if there is one. int8 runs on the CPU."""
         require_choice("precision", precision, PRECISIONS)
-        self.device = _choose_device(device, precision)
+        self.device = choose_device(device, precision)
         _check_workers(workers, self.device)
-        checkpoint = Checkpoint.read(Path(path))
-        self.coders, self.languages = coders_of(checkpoint), checkpoint.card.languages
+        self._path = Path(path)
+        checkpoint = Checkpoint.read(self._path, widen_experts=False)
+        self.coders, self.languages = Coders(checkpoint), checkpoint.card.languages
         self.model = load_model(checkpoint, self.device, DTYPES.get(precision, torch.float32))
-        self.parameter_counts = self.model.parameter_counts()  # int8 hides some of them.
         prepare_for_decoding(self.model, precision, compile)
         self.searcher = Searcher([self.model], is_fixed=True, compile=compile, workers=workers)
+
+    @cached_property
+    def parameter_counts(self) -> tuple[int, int]:
+        """From the file, since the model may hold its weights in other forms."""
+        checkpoint = Checkpoint.read(self._path, widen_experts=False)
+        return skeleton_for(checkpoint, model_flags(checkpoint), self._path).parameter_counts()
 
     @overload
     def translate(  # type: ignore[overload-overlap]
@@ -107,12 +115,13 @@ class Job:
         if not 1 <= beam <= widest:
             raise SettingError(f"--beam cannot be {beam}; set it from 1 to {widest}.")
         self._source, self._target = languages.direction(source_lang, target_lang)
-        self._markers = Markers.of(languages.tags, self._source, self._target, translator.coders)
+        self._coders = translator.coders.of(self._source, self._target)
+        self._markers = Markers.of(languages.tags, self._source, self._target, self._coders)
         langs = languages.tags.langs if languages.tags and config.decoder.language_tags else None
         self._language = langs.index(self._target) if langs else 0
         self._rules = Rules(beam, PAD, UNK, EOS)
         assert config.encoder
-        self._longest = config.encoder.max_length - len(self._markers.source_start) - 1
+        self._longest = config.encoder.max_length - len(self._markers.source([]))
 
     def __call__(self, lines: list[str], progress: Callable[[int], object] = int) -> list[str]:
         """`progress` is told each further number of finished lines."""
@@ -126,7 +135,7 @@ class Job:
             for label, hypotheses in found:
                 if not hypotheses:
                     raise not_a_number()
-                texts[label] = translator.coders[1].decode(hypotheses[0].words)
+                texts[label] = self._coders[1].decode(hypotheses[0].words)
                 unfinished[owners[label]] -= 1
                 if len(hypotheses[0].words) > requests[label].limit:
                     cut.append(label)
@@ -147,12 +156,12 @@ class Job:
         """The limit is three times the source, in whole hundreds, or fairseq's default of 200."""
         markers, decoder = self._markers, self._translator.model.config.decoder
         limit = min(max(200, 100 * math.ceil(3 * len(ids) / 100)), decoder.max_length - 1)
-        source = [*markers.source_start, *ids, markers.source_end]
+        source = markers.source(ids)
         return Request(label, source, markers.target_start, limit, markers.forced, [self._language])
 
     def _sentences(self, lines: list[str]) -> tuple[list[int], list[list[int]]]:
         """The line that each sentence comes from, and its ids."""
-        coder = self._translator.coders[0]
+        coder = self._coders[0]
         texts = [
             (index, text)
             for index, line in enumerate(lines)
@@ -179,27 +188,6 @@ def _is_blank(line: str) -> bool:
     return all(category(character) in ("Cf", "Zs") for character in line)
 
 
-def coders_of(checkpoint: Checkpoint) -> tuple[Coder, Coder]:
-    """For the source and the target."""
-    card, path = checkpoint.card, checkpoint.path
-    if not checkpoint.has_encoder:
-        raise InputError(f"{path} is a language model, which does not translate.")
-    if not card.dictionaries:
-        raise InputError(
-            f"{path} does not hold its dictionaries; add them with `fairseq-moe pack --data`."
-        )
-    if not card.tokeniser:
-        raise InputError(
-            f"{path} has no SentencePiece tokeniser; add its sentencepiece.bpe.model with "
-            "`fairseq-moe pack --data`, or use fairseq-interactive with your own --bpe."
-        )
-    card.require_fitting_tokeniser(path)
-    source, target = (
-        Coder(card.tokeniser, side, card.languages.tags) for side in card.dictionaries
-    )
-    return source, target
-
-
 def _check_workers(workers: int | None, device: torch.device) -> None:
     if workers is not None and not (isinstance(workers, int) and 1 <= workers <= MOST_WORKERS):
         raise SettingError(f"--workers cannot be {workers}; set it from 1 to {MOST_WORKERS}.")
@@ -207,7 +195,7 @@ def _check_workers(workers: int | None, device: torch.device) -> None:
         raise SettingError("--workers is for a CPU; drop it, or add --device cpu.")
 
 
-def _choose_device(asked: str | torch.device | None, precision: str) -> torch.device:
+def choose_device(asked: str | torch.device | None, precision: str) -> torch.device:
     on_gpu = asked is None and precision != "int8" and torch.cuda.is_available()
     try:
         device = torch.empty(0, device=asked or ("cuda" if on_gpu else "cpu")).device

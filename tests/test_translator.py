@@ -123,7 +123,7 @@ def test_threads_get_their_own_answers(multilingual, lines):
 
 def test_a_sentence_beyond_the_model_is_translated_in_parts(translator, lines, caplog):
     long = " ".join(lines * 12)
-    coder = translator.coders[0]
+    coder = translator.coders.of("en", "de")[0]
     parts = list(map(coder.decode, coder.in_parts(coder.encode([long])[0], 100)))
     assert " ".join(parts) == long
     expected = " ".join(translator.translate(parts, target_lang="de", beam=1))

@@ -12,9 +12,19 @@ _NUMPY_CONSTRUCTORS: dict[str, Any] = {
     "scalar": np.int64(0).__reduce__()[0],
 }
 
+
+class _OldMeter:
+    """Before 0.10, fairseq pickled its meters. Nothing reads them."""
+
+
 torch.serialization.add_safe_globals(
     [
         Namespace,
+        *(
+            (_OldMeter, f"fairseq.{module}.{kind}Meter")
+            for module in ("meters", "logging.meters")
+            for kind in ("Average", "Time", "Stopwatch")
+        ),
         np.ndarray,
         np.dtype,
         *(type(np.dtype(name)) for name in ("int32", "int64", "float32", "float64")),

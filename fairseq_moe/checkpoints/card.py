@@ -7,12 +7,13 @@ from uuid import uuid4
 
 from fairseq_moe.errors import InputError
 from fairseq_moe.text.dictionaries import MARKER, Dictionaries, write_dictionary
-from fairseq_moe.text.languages import Languages, Tags
+from fairseq_moe.text.languages import Languages
 from fairseq_moe.text.pieces import PIECES_FILE, Tokeniser
 
 # In a checkpoint's "task_state", which fairseq saves, and hands to the task before it builds a model.
 KEY = "fairseq_moe"
-FORMAT = 2
+FORMAT = 3
+ALL_TARGETS = "all targets"
 UNKNOWN_RUN = "some run"
 """How the lineage starts for a checkpoint that was saved with none."""
 
@@ -24,6 +25,13 @@ class Card:
     languages: Languages = field(default_factory=Languages)
     dictionaries: Dictionaries | None = field(default=None, repr=False)
     tokeniser: Tokeniser | None = None
+    other_tokenisers: tuple[tuple[str, Tokeniser], ...] = ()
+    """For a language that has its own, by its name, or for `ALL_TARGETS`."""
+
+    def tokeniser_of(self, language: str | None, is_target: bool = False) -> Tokeniser | None:
+        others = dict(self.other_tokenisers)
+        of_the_side = others.get(ALL_TARGETS) if is_target else None
+        return others.get(language or "") or of_the_side or self.tokeniser
 
     def edited(self, how: str) -> "Card":
         return replace(self, lineage=(*self.lineage, how))
@@ -32,7 +40,7 @@ class Card:
         """Another one would turn words into <unk>. A dictionary may add some rare characters."""
         if self.tokeniser is None:
             return
-        pieces = set(self.tokeniser.pieces)
+        pieces = set(self.tokeniser.pieces).union(*(own.pieces for _, own in self.other_tokenisers))
         for symbols in self.dictionaries or ():
             others = (s for s in symbols if s not in pieces and len(s) > 1)
             if (count := sum(not MARKER.fullmatch(s) for s in others)) > len(symbols) / 50:
@@ -50,16 +58,18 @@ class Card:
             "languages": asdict(self.languages),
             "dictionaries": self.dictionaries and [texts[side] for side in self.dictionaries],
             "tokeniser": self.tokeniser and asdict(self.tokeniser),
+            "other_tokenisers": {name: asdict(own) for name, own in self.other_tokenisers},
         }
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Card":
-        languages, texts = plain["languages"], plain["dictionaries"]
+        texts = plain["dictionaries"]
         return cls(
             plain["lineage"],
-            Languages(**languages | {"tags": languages["tags"] and Tags(**languages["tags"])}),
+            Languages.from_plain(plain["languages"]),
             texts and Dictionaries(*(tuple(text.split("\n")) for text in texts)),
             plain["tokeniser"] and Tokeniser(**plain["tokeniser"]),
+            tuple((name, Tokeniser(**own)) for name, own in plain["other_tokenisers"].items()),
         )
 
     def write_folder(self, folder: Path, *dictionary_names: str) -> None:

@@ -1,8 +1,11 @@
 """Averaging, upcycling and pruning, on weights alone."""
 
+from pathlib import Path
+
 from torch import Tensor
 
 from fairseq_moe.checkpoints.file import Weights
+from fairseq_moe.checkpoints.on_disk import stacked
 from fairseq_moe.moe import MoELayer
 
 PARTS = ("fc1.weight", "fc1.bias", "fc2.weight", "fc2.bias")
@@ -47,9 +50,9 @@ def upcycle_layer(weights: Weights, name: str, layer: MoELayer) -> None:
     weights.update((f"{name}.moe_layer.{key}", tensor) for key, tensor in new.items())
 
 
-def keep_experts(weights: Weights, name: str, kept: Tensor) -> None:
+def keep_experts(weights: Weights, name: str, kept: Tensor, scratch: Path) -> None:
     for key in filter(weights.__contains__, (f"{name}.moe_layer.{part}" for part in PER_EXPERT)):
-        weights[key] = weights[key][kept]
+        weights[key] = stacked((weights[key][expert] for expert in kept.tolist()), scratch)
         if key.endswith("share"):
             weights[key] = weights[key] / weights[key].sum().clamp_min(1e-12)
 

@@ -15,7 +15,7 @@ from fairseq_moe.errors import InputError
 
 Weights = dict[str, Tensor]
 EMBEDDINGS = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
-OUTPUT = "decoder.output_projection.weight"
+OUTPUT, OUTPUT_BIAS = "decoder.output_projection.weight", "decoder.output_projection.bias"
 
 
 @dataclass
@@ -28,9 +28,12 @@ class Checkpoint:
     path: Path | None = None
 
     @classmethod
-    def read(cls, path: Path) -> "Checkpoint":
-        """Its weights stay on disk until they are used."""
-        state = read_state(path)
+    def read(cls, path: Path, widen_experts: bool = True) -> "Checkpoint":
+        """Its weights stay on disk until they are used.
+
+        Those in int8 are widened at once, unless they are experts that may stay `Int8Experts`.
+        """
+        state = read_state(path, widen_experts=widen_experts)
         args = state.get("args")
         if not (state.get("cfg") or args):
             raise InputError(f"{path} is not a fairseq checkpoint.")

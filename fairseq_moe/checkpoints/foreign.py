@@ -1,48 +1,47 @@
 """What Meta's fork and Hugging Face have in common: a tensor for each expert, under other names."""
 
 import re
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from tqdm import tqdm
 
 from fairseq_moe.checkpoints.file import Weights
+from fairseq_moe.checkpoints.on_disk import stacked
 from fairseq_moe.errors import InputError
 from fairseq_moe.settings import SIDES
 
+EXPERT = re.compile(r"(.*\.moe_layer\.experts)\.(\d+)(\..*)")
 
-def renamed(key: str, table: dict[str, str]) -> str:
+
+def renamed(key: str, table: Mapping[str, str]) -> str:
     for old, new in table.items():
         key = key.replace(old, new)
     return key
 
 
-class ExpertStacker:
-    """Collects `...experts.J.fc1.weight` and the like into stacked tensors."""
-
-    def __init__(self, count: int, weights: Weights) -> None:
-        self.count, self.weights = count, weights
-        self._missing: dict[str, set[int]] = {}
-
-    def add(self, key: str, tensor: Tensor, first_expert: int = 0) -> None:
-        match = re.fullmatch(r"(.*\.moe_layer\.experts)\.(\d+)(\..*)", key)
-        if match is None:
-            self.weights[key] = tensor
-            return
-        stacked, index = match[1] + match[3], first_expert + int(match[2])
-        if stacked not in self._missing:
-            self.weights[stacked] = tensor.new_empty(self.count, *tensor.shape)
-            self._missing[stacked] = set(range(self.count))
-        if index not in self._missing[stacked] or tensor.shape != self.weights[stacked].shape[1:]:
+def stack_experts(weights: Weights, count: int, scratch: Path) -> Weights:
+    """Joins `...experts.J.fc1.weight` and the like, in files of the folder `scratch`."""
+    joined: Weights = {}
+    parts: dict[str, dict[int, Tensor]] = defaultdict(dict)
+    for key, tensor in weights.items():
+        if match := EXPERT.fullmatch(key):
+            parts[match[1] + match[3]][int(match[2])] = tensor
+        else:
+            joined[key] = tensor
+    for key, experts in parts.items():
+        if missing := set(range(count)) - experts.keys():
+            raise InputError(f"no shard holds expert {min(missing)} of {key}.")
+        if len(experts) > count or len({(each.shape, each.dtype) for each in experts.values()}) > 1:
             raise InputError(
-                f"{key} does not fit among {self.count} experts; the shards are not of one model."
+                f"{key} does not fit {count} experts; the shards are not of one model."
             )
-        self.weights[stacked][index] = tensor
-        self._missing[stacked].remove(index)
-
-    def require_all(self) -> None:
-        for key, missing in self._missing.items():
-            if missing:
-                raise InputError(f"no shard holds expert {min(missing)} of {key}.")
+    for key, experts in tqdm(parts.items(), "experts", disable=None):
+        joined[key] = stacked((experts[index] for index in range(count)), scratch)
+    return joined
 
 
 def frequency_settings(weights: Weights) -> dict[str, Any]:

@@ -1,21 +1,18 @@
 """Reads the checkpoints of Meta's MoE fork: `NAME-shared.pt` beside `NAME-rank-R.pt`."""
 
-import re
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from fairseq_moe.checkpoints.file import Checkpoint, Weights
-from fairseq_moe.checkpoints.foreign import ExpertStacker, frequency_settings, renamed
+from fairseq_moe.checkpoints.foreign import EXPERT, frequency_settings, renamed, stack_experts
 from fairseq_moe.errors import InputError
 
 NAMES = {".moe_layer.gate.wg.": ".moe_layer.router.", ".cmr_layer.gate.wg.": ".moe_layer.cmr.gate."}
 CARRIED = ("moe_eom", "moe_fom", "cmr_gate_drop")
 
 
-def read_fork(shared_path: Path) -> tuple[Checkpoint, dict[str, Any]]:
+def read_fork(shared_path: Path, scratch: Path) -> tuple[Checkpoint, dict[str, Any]]:
     """The model with our keys and the fork's settings, and the MoE settings that it has here."""
     if not shared_path.name.endswith("-shared.pt"):
         raise InputError(
@@ -27,30 +24,21 @@ def read_fork(shared_path: Path) -> tuple[Checkpoint, dict[str, Any]]:
         raise InputError(f"{shared_path} has no MoE layer of Meta's fork.")
     experts = len(weights[routers[0]])
 
-    stacker = ExpertStacker(experts, weights)
-    with tqdm(total=experts, desc="experts", disable=None) as progress:
-        first = 0
-        for rank in count():  # Ranks beyond those that complete the set hold replicas.
-            path = shared_path.with_name(
-                shared_path.name.removesuffix("shared.pt") + f"rank-{rank}.pt"
-            )
-            if not path.is_file():
-                raise InputError(
-                    f"the shard {path} is missing; it holds expert {first} of {experts}."
-                )
-            shard = Checkpoint.read(path)
-            held = {
-                match[1]
-                for key in shard.weights
-                if (match := re.search(r"\.experts\.(\d+)\.", key))
-            }
-            for key, tensor in _own_keys(shard.weights).items():
-                stacker.add(key, tensor, first)
-            first += len(held)
-            progress.update(len(held))
-            if first >= experts:
-                break
-    stacker.require_all()
+    first = 0
+    for rank in count():  # Ranks beyond those that complete the set hold replicas.
+        path = shared_path.with_name(shared_path.name.removesuffix("shared.pt") + f"rank-{rank}.pt")
+        if not path.is_file():
+            raise InputError(f"the shard {path} is missing; it holds expert {first} of {experts}.")
+        shard, held = Checkpoint.read(path), set()
+        for key, tensor in _own_keys(shard.weights).items():
+            if match := EXPERT.fullmatch(key):
+                held.add(match[2])
+                key = f"{match[1]}.{first + int(match[2])}{match[3]}"
+            weights[key] = tensor
+        first += len(held)
+        if first >= experts:
+            break
+    weights = stack_experts(weights, experts, scratch)
 
     uses_cmr = _move_dense_networks_into_cmr(weights)
     theirs = shard.settings()

@@ -1,22 +1,29 @@
 """Builds the model that a checkpoint holds, without fairseq."""
 
+import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fairseq_moe.checkpoints.file import Checkpoint, require_same_shapes
+from fairseq_moe.checkpoints.file import OUTPUT, Checkpoint, require_same_shapes
 from fairseq_moe.checkpoints.fitting import fit_to
 from fairseq_moe.checkpoints.migrations import describe_ours
+from fairseq_moe.checkpoints.on_disk import memory_bytes
 from fairseq_moe.errors import InputError
 from fairseq_moe.flags.declared import FLAGS, Flags, flattened, of_scope
 from fairseq_moe.flags.typed import Vocabulary, architecture, read_config
+from fairseq_moe.kernels.decoding_weights import StoredWeights
 from fairseq_moe.settings import SIDES
+from fairseq_moe.text.languages import MBART_TASKS, refuse_bos, task_name
 from fairseq_moe.transformer.config import TransformerConfig
+from fairseq_moe.transformer.inference import hold_as
 from fairseq_moe.transformer.model import Transformer
 
-TASKS = ("translation", "translation_multi_simple_epoch", "language_modeling")
+TASKS = ("translation", "translation_multi_simple_epoch", "language_modeling", *MBART_TASKS)
+MOST_BYTES = 2**34
+EXPERT_MATRICES = re.compile(r"\.moe_layer\.experts\.fc\d\.weight$")
 
 
 class _WithoutDrawing(TorchFunctionMode):
@@ -44,7 +51,8 @@ def config_of(checkpoint: Checkpoint, flags: Flags, origin: object) -> Transform
     if any(f"{side}.embed_tokens.weight" not in weights for side in sides):
         raise InputError(f"{origin} is neither a transformer for translation nor a language model.")
     sizes = {side: len(weights[f"{side}.embed_tokens.weight"]) for side in sides}
-    output = weights.get("decoder.output_projection.weight", weights["decoder.embed_tokens.weight"])
+    refuse_bos(checkpoint.settings("task"))
+    output = weights.get(OUTPUT, weights["decoder.embed_tokens.weight"])
     routed = flags.get("moe_route_by") == "language"
     tags = _language_tags(checkpoint) if routed else {}
     return read_config(flags, sides, Vocabulary(sizes | {"output": len(output)}, tags))
@@ -64,22 +72,39 @@ def model_flags(checkpoint: Checkpoint) -> Flags:
     """Those of one of our models, or of a stock transformer as a model with no experts."""
     saved, task = checkpoint.settings(), checkpoint.settings("task")
     ours, name = describe_ours(saved), str(saved.get("_name") or saved.get("arch"))
-    if not (ours or name.startswith("transformer")):
+    if not (ours or name.startswith(("transformer", "bart", "mbart"))):
         raise InputError(f"{checkpoint.path} holds a {name}, which only fairseq's commands run.")
-    if (task_name := task.get("task") or task.get("_name")) not in TASKS:
+    if task_name(task) not in TASKS:
         raise InputError(
-            f"{checkpoint.path} is for --task {task_name}, which only fairseq's commands run."
+            f"{checkpoint.path} is for --task {task_name(task)}, which only fairseq's commands run."
         )
     defaults = {key: declared.default for key, declared in FLAGS.items()}
     of_a_run = {key: defaults[key] for key in of_scope("run")}
     return defaults | flattened(saved) | of_a_run | ({} if ours else {"moe_freq": 0})
 
 
-def load_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Transformer:
-    """Weights that need no conversion stay mapped from the file."""
-    model = skeleton_for(checkpoint, model_flags(checkpoint), checkpoint.path)
+def load_model(
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, flags: Flags | None = None
+) -> Transformer:
+    """Weights that need no conversion stay mapped from the file, as do experts that lack room."""
+    model = skeleton_for(checkpoint, flags or model_flags(checkpoint), checkpoint.path)
     own: dict[str, Tensor] = model.state_dict(keep_vars=True)
-    for key in {id(tensor): key for key, tensor in own.items()}.values():  # Tied weights once.
+    keys = list({id(tensor): key for key, tensor in own.items()}.values())  # Tied weights once.
+    if not _has_room(model, device, dtype):
+        for key in [key for key in keys if EXPERT_MATRICES.search(key)]:
+            module: Any = model.get_submodule(key.removesuffix(".weight"))
+            hold_as(module, StoredWeights(checkpoint.weights[key]))
+            keys.remove(key)
+    for key in keys:
         kind = dtype if isinstance(own[key], nn.Parameter) else own[key].dtype
-        own[key].data = checkpoint.weights[key].to(device, kind)
+        stored = checkpoint.weights[key]
+        own[key].data = (stored[:] if EXPERT_MATRICES.search(key) else stored).to(device, kind)
     return model.requires_grad_(False).to(device, dtype).eval()
+
+
+def _has_room(model: Transformer, device: torch.device, dtype: torch.dtype) -> bool:
+    """A CPU makes a second copy of the weights, and a job may have only part of the machine."""
+    needed = model.parameter_counts()[0] * dtype.itemsize
+    if device.type == "cuda":
+        return needed < 0.8 * torch.cuda.mem_get_info(device)[0]
+    return needed < min(MOST_BYTES, memory_bytes() / 4)

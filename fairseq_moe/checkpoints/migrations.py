@@ -30,6 +30,10 @@ def migrate(state: State, path: Path) -> None:
     saved = (state.get("task_state") or {}).get(KEY)
     if saved and saved["format"] > FORMAT:
         raise InputError(f"{path} was written by a later fairseq-moe; upgrade the package.")
+    if saved:
+        saved.setdefault("other_tokenisers", {})  # Format 2 had none.
+    if isinstance(state.get("args"), Namespace):
+        _upgrade_early_fairseq(state["args"].__dict__)
     model = settings_of(state, "model")
     if saved or not describe_ours(model):
         return
@@ -55,6 +59,15 @@ def card_of(state: State) -> Card:
         f"{UNKNOWN_RUN} on {data}, routed by {model.get('moe_router')}/{model.get('moe_route_by')}"
     )
     return Card((run,), Languages.of(task))
+
+
+def _upgrade_early_fairseq(flags: dict[str, Any]) -> None:
+    """As fairseq itself reads them."""
+    flags.setdefault("task", "translation")
+    if isinstance(flags.get("data"), list) and flags["data"]:
+        flags["data"] = flags["data"][0]
+    if "max_positions" in flags and "max_source_positions" not in flags:
+        flags["max_source_positions"] = flags["max_target_positions"] = flags["max_positions"]
 
 
 def _name_the_moe_layers(model: dict[str, Any], side: str, origins: list[int]) -> None:

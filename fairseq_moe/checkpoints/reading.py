@@ -5,7 +5,8 @@ import pickle
 import re
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from warnings import catch_warnings, simplefilter
@@ -13,7 +14,7 @@ from zipfile import is_zipfile
 
 import torch
 
-from fairseq_moe.checkpoints import allow_list  # noqa: F401
+from fairseq_moe.checkpoints import allow_list, on_disk  # noqa: F401
 from fairseq_moe.checkpoints.migrations import State, migrate
 from fairseq_moe.checkpoints.precision import widen_int8
 from fairseq_moe.errors import InputError, require_file
@@ -27,14 +28,27 @@ def read_tensors(path: Path, mapped: bool = True) -> Any:
     """With `weights_only`. Mapped tensors stay on disk until they are used."""
     require_file(path)
     try:
-        return torch.load(path, "cpu", weights_only=True, mmap=mapped and is_zipfile(path))
+        with _mapping_any_size(path):
+            return torch.load(path, "cpu", weights_only=True, mmap=mapped and is_zipfile(path))
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, IndexError, KeyError) as error:
         raise InputError(
             f"{path} is truncated, is no checkpoint, or holds objects that are unsafe to load."
         ) from error
 
 
-def read_state(path: Path, mapped: bool = True) -> State:
+def _mapping_any_size(path: Path) -> AbstractContextManager:
+    """torch's own way to map a file fails if that is larger than the memory."""
+    if path.stat().st_size < on_disk.memory_bytes():
+        return nullcontext()
+
+    def from_file(name: str, *_: Any) -> torch.UntypedStorage:
+        with Path(name).open("rb") as file:
+            return on_disk.mapped(file).untyped_storage()
+
+    return import_module("unittest.mock").patch.object(torch.UntypedStorage, "from_file", from_file)
+
+
+def read_state(path: Path, mapped: bool = True, widen_experts: bool = True) -> State:
     state = read_tensors(path, mapped)
     if not isinstance(state, dict) or "model" not in state:
         raise InputError(f"{path} is not a fairseq checkpoint.")
@@ -43,7 +57,7 @@ def read_state(path: Path, mapped: bool = True) -> State:
         if "${" in text and not OTHER_SETTING.fullmatch(text):
             raise InputError(f"{path} has the setting {text!r}, which is unsafe to load.")
     migrate(state, path)
-    widen_int8(state["model"])
+    widen_int8(state["model"], widen_experts)
     return state
 
 

@@ -7,6 +7,7 @@ from shlex import quote
 from fairseq_moe.text.languages import Pair
 
 POSITIONS, TRAINING_TOKENS = 1024, 2048
+FINE_TUNING = 0.064  # The learning rate times the width, since a wider model needs smaller steps.
 NEW_MODEL = [
     "--arch moe_transformer_tiny --share-all-embeddings",
     "--encoder-normalize-before --decoder-normalize-before",
@@ -21,13 +22,14 @@ def next_steps(
     model: Path | None,
     longest: int,
     multilingual: bool,
+    width: int | None,
 ) -> str:
-    """`longest` is the most tokens in a validation or test sentence."""
+    """`longest` is the most tokens in a validation or test sentence, and `width` that of `model`."""
     steps, names = {}, ",".join(map("-".join, pairs))
     if "train" in prefixes:
         saves = _new_folder(folder)
         steps["Train"] = _training(
-            folder, saves, pairs, "valid" in prefixes, model, longest + 1, multilingual
+            folder, saves, pairs, "valid" in prefixes, model, longest + 1, multilingual, width
         )
         chosen = saves / f"checkpoint_{'best' if 'valid' in prefixes else 'last'}.pt"
         model = saves / "model.pt"
@@ -55,7 +57,9 @@ def _training(
     model: Path | None,
     longest: int,
     multilingual: bool,
+    width: int | None,
 ) -> str:
+    rate = FINE_TUNING / width if width else 0.003
     if multilingual:
         names = ",".join(map("-".join, pairs))
         task = [f"--lang-pairs {names}", "--sampling-method temperature", *[TAGS] * (not model)]
@@ -72,7 +76,7 @@ def _training(
         *task,
         *([f"--finetune-from-model {quote(str(model))}"] if model else NEW_MODEL),
         "--criterion moe_label_smoothed_cross_entropy --label-smoothing 0.1",
-        f"--optimizer adam --adam-betas 0.9,0.98 --lr {0.0003 if model else 0.003}",
+        f"--optimizer adam --adam-betas 0.9,0.98 --lr {rate:.2g}",
         f"--lr-scheduler inverse_sqrt --warmup-updates 400 --max-tokens {TRAINING_TOKENS} --max-epoch 10",
         *(words for words, wanted in needed.items() if wanted),
     ]

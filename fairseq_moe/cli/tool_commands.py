@@ -43,9 +43,11 @@ def add_tool_commands(commands: Any) -> None:
         parser.set_defaults(run=run)
         return parser
 
-    def reads_data(parser: ArgumentParser) -> ArgumentParser:
+    def reads_data(parser: ArgumentParser, takes_text: bool = False) -> ArgumentParser:
         parser.add_argument("checkpoint", type=Path)
-        parser.add_argument("--data", type=Path, required=True, help="the model's binarised data")
+        parser.add_argument(
+            "--data", type=Path, required=not takes_text, help="the model's binarised data"
+        )
         parser.add_argument("--subset", default="valid", help="the split to measure on (valid)")
         parser.add_argument("--lang-pair", help="measure on this pair alone, such as en-de")
         parser.add_argument("--user-dir", help="the folder of a custom router")
@@ -67,18 +69,27 @@ def add_tool_commands(commands: Any) -> None:
     upcycle.set_defaults(moe_flags=[])
 
     prune = reads_data(
-        command("prune", "keep the experts that matter most", tool("prune", "prune"))
+        command("prune", "keep the experts that matter most", tool("prune", "prune")),
+        takes_text=True,
     )
     prune.add_argument("--keep", type=int, required=True, help="experts to keep in each layer")
+    help = "in place of --data: raw files, as for prepare"
+    prune.add_argument("--validpref", metavar="PREFIX", help=help)
+
+    extend = command("extend", "add languages, and pieces for them", tool("extend", "extend"))
+    extend.add_argument("checkpoint", type=Path)
+    extend.add_argument("--languages", nargs="+", required=True, help="such as cs or cs,sk")
+    help = "learn each one's pieces from PREFIX.LANG and PREFIX.PAIR.LANG, plain or .gz"
+    extend.add_argument("--trainpref", metavar="PREFIX", help=help)
+    extend.add_argument("--vocab-size", type=int, help="at most this many pieces for each (4000)")
+    extend.add_argument("--like", metavar="LANG", help="start the new tags from this one's (all)")
 
     source = command(
         "import", "convert from Meta's fork or Hugging Face", tool("convert", "import_model")
     )
-    source.add_argument("source", type=Path, help="NAME-shared.pt, or an NLLB-MoE folder")
+    source.add_argument("source", type=Path, help="a Hugging Face folder, or NAME-shared.pt")
 
-    export = command(
-        "export", "write a Hugging Face NLLB-MoE folder", tool("convert", "export_model")
-    )
+    export = command("export", "write a Hugging Face folder", tool("convert", "export_model"))
     export.add_argument("checkpoint", type=Path)
 
     for parser in (pack, average, upcycle, source, export):

@@ -30,6 +30,14 @@ _accept_the_hub = Substitute(
 )
 
 
+@around(TranslationMultiSimpleEpochTask, "load_dataset")
+def _load_a_split_again(load: Function, task: Any, split: str, *rest: Any, **kwargs: Any) -> Any:
+    """As --valid-subset train asks. It would crash, unless the data is in shards."""
+    if not task.has_sharded_data(split):
+        task.datasets.pop(split, None)
+    return load(task, split, *rest, **kwargs)
+
+
 @around(GeneratorHubInterface, "decode")
 def _strip_the_language_tag(decode: Function, hub: Any, tokens: Tensor) -> str:
     """fairseq-generate strips it, but the hub does not."""
@@ -49,7 +57,11 @@ def _accept_a_recipe(setup: Function, cfg: Any, **kwargs: Any) -> Any:
         return setup(cfg, **kwargs)
     parser = ArgumentParser()
     TranslationMultiSimpleEpochTask.add_args(parser)
-    flags = vars(parser.parse_args([cfg.data])) | {"task": NAME, "_name": NAME}
+    flags = vars(parser.parse_args([cfg.data])) | {
+        "task": NAME,
+        "_name": NAME,
+        "lang_tok_after_eos": False,
+    }
     given: Any = OmegaConf.to_container(cfg, resolve=True)
     if unknown := given.keys() - flags.keys():
         raise SettingError(f"{NAME} has no setting {min(unknown)}; check its spelling.")

@@ -11,6 +11,8 @@ from fairseq_moe.settings import SIDES, check_limits, setting, setting_name
 Flags = dict[str, Any]
 """Settings by their flat names, such as "encoder_layers"."""
 GROUPS = (*SIDES, "quant_noise")
+# No flags: only a migrated or an imported checkpoint has them.
+OF_ITS_ORIGIN = {"moe_no_sinusoids", "moe_marian"}
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,9 @@ class ModelFlags:
     decoder_moe_layers: str | None = setting(None, "the decoder's MoE layers from 0, such as 1,3")
     moe_expert_ffn_dim: int | None = setting(
         None, "hidden width of an expert; unset = the dense width", minimum=1
+    )
+    moe_train_only: str | None = setting(
+        None, "any of experts,routers,embeddings; the rest is frozen"
     )
     moe_top1_expert: bool = setting(False, "the same as --moe-top-k 1", scope="run")
     moe_compile: bool = setting(False, "compile training, or as an override decoding", scope="run")

@@ -64,6 +64,8 @@ def read_config(flags: Flags, sides: tuple[str, ...], vocabulary: Vocabulary) ->
         moe=moe,
         activation=str(flags["activation_fn"]),
         shared_embeddings=_shared_embeddings(flags),
+        output_bias=bool(flags.get("moe_marian")),
+        starts_from_padding=bool(flags.get("moe_marian")),
         scale_embeddings=not flags["no_scale_embedding"],
         normalize_embeddings=flags["layernorm_embedding"],
         dropout=flags["dropout"],
@@ -96,9 +98,6 @@ def _stack(flags: Flags, side: str, sides: tuple[str, ...], vocabulary: Vocabula
             "change one of them."
         )
     kept, with_experts = kept_layers(flags, side), moe_layers(flags, side)
-    unplaced = flags["no_token_positional_embeddings"] or (
-        flags.get("moe_no_sinusoids") and not own["learned_pos"]
-    )
     return StackConfig(
         vocabulary_size=vocabulary.sizes[side],
         # Of the stock models, only the language model reads --decoder-input-dim.
@@ -110,13 +109,19 @@ def _stack(flags: Flags, side: str, sides: tuple[str, ...], vocabulary: Vocabula
         layer_count=len(kept),
         moe_layers=tuple(new for new, old in enumerate(kept) if old in with_experts),
         max_length=max_length(flags, side),
-        positions="none" if unplaced else "learned" if own["learned_pos"] else "sinusoidal",
+        positions=_positions(flags, own["learned_pos"]),
         normalize_before=own["normalize_before"],
         final_norm=own["normalize_before"]
         and not (side == "decoder" and flags.get("no_decoder_final_norm")),
         layerdrop=own["layerdrop"],
         language_tags=vocabulary.language_tags.get(side, ()),
     )
+
+
+def _positions(flags: Flags, learned: bool) -> Literal["sinusoidal", "learned", "marian", "none"]:
+    if flags["no_token_positional_embeddings"] or (flags.get("moe_no_sinusoids") and not learned):
+        return "none"
+    return "learned" if learned else "marian" if flags.get("moe_marian") else "sinusoidal"
 
 
 def _refuse_unsupported(flags: Flags, sides: tuple[str, ...]) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from fairseq_moe.errors import SettingError
 from fairseq_moe.kernels import hardware
 from fairseq_moe.kernels.dtypes import autocasting
+from fairseq_moe.kernels.linear import linear
 from fairseq_moe.kernels.product import rounded_size
 
 # Below this many weights, oneDNN's call overhead outweighs its speed.
@@ -162,3 +163,23 @@ def quantised(matrix: Tensor, largest: int) -> tuple[Tensor, Tensor]:
 
 def _row_scales(matrix: Tensor, largest: int) -> Tensor:
     return matrix.abs().amax(-1, keepdim=True).clamp_min_(1e-20).div_(largest)
+
+
+class StoredWeights:
+    """Experts that stay in their file. Each is read, converted and moved whenever it has rows."""
+
+    def __init__(self, matrices: Any) -> None:
+        self.matrices = matrices
+
+    @staticmethod
+    def suits(rows: Tensor) -> bool:
+        return True
+
+    def __call__(self, rows: Tensor, weight: Any, bias: Any, sizes: list[int]) -> Tensor:
+        *groups, spare = rows.split([*sizes, len(rows) - sum(sizes)])
+        outputs = [
+            linear(group, self.matrices[index].to(rows), bias[index])
+            for index, group in enumerate(groups)
+            if len(group)
+        ]
+        return torch.cat([*outputs, rows.new_zeros(len(spare), bias.size(1))])

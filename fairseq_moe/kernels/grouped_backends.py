@@ -59,7 +59,8 @@ def backend_for(
         if not hardware.has_triton() or (device.type == "cpu" and not interpreted):
             raise SettingError("--moe-kernel triton needs a GPU and the triton package; use auto.")
         return "triton"
-    if experts == 1 or dtype is torch.float64:  # One network is one plain product.
+    # One network is one plain product, and there are none where they are held in another form.
+    if experts <= 1 or dtype is torch.float64:
         return "loop"
     suitable = {
         "grouped_mm": dtype is torch.bfloat16

@@ -60,6 +60,10 @@ class _FusedLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, ends = ctx.saved_tensors
         backend, grad = BACKENDS[ctx.backend], grad.contiguous()
-        grad_rows = backend.product(grad, None, weight, None, ends)
-        grad_x = grad_rows if ctx.permutation is None else ctx.permutation.sum_by_token(grad_rows)
-        return grad_x, *backend.gradients(grad, x, ctx.index, ends), None, None, None
+        grad_x = grad_weight = grad_bias = None
+        if ctx.needs_input_grad[0]:
+            grad_x = backend.product(grad, None, weight, None, ends)
+            grad_x = grad_x if ctx.permutation is None else ctx.permutation.sum_by_token(grad_x)
+        if any(ctx.needs_input_grad[1:3]):
+            grad_weight, grad_bias = backend.gradients(grad, x, ctx.index, ends)
+        return grad_x, grad_weight, grad_bias, None, None, None

@@ -90,14 +90,18 @@ def gradient_kernel(
 def tiling(rows: int, element_size: int) -> dict[str, Any]:
     """A function of the shapes, since autotuning would start again for every batch size."""
     tile = min(128, max(16, triton.next_power_of_2(rows)))
-    warps = 8 if tile == 128 else 4
+    tile = 64 if 64 < rows <= 128 else tile
+    # Few rows must be spread over many narrow tiles, or most of the GPU would have none.
+    columns, inner_bytes, stages = (
+        (32, 256, 4) if tile < 64 else (tile, 128, 4 if tile == 64 else 3)
+    )
     return {
         "ROWS": tile,
-        "COLUMNS": 128,
-        "INNER": 128 // element_size,
+        "COLUMNS": columns,
+        "INNER": inner_bytes // element_size,
         "PRECISION": "ieee",
-        "num_warps": warps,
-        "num_stages": 3,
+        "num_warps": 8 if tile == 128 else 4,
+        "num_stages": stages,
     }
 
 

@@ -25,13 +25,15 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.has_bias = bias is not None
         return rounded_product(x, weight.T, bias).detach()  # A view would forbid in-place changes.
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        x, weight = ctx.saved_tensors
-        wide = widened(grad.contiguous())
-        grad_bias = wide.sum(0).to(x.dtype) if ctx.has_bias else None
-        return rounded_product(wide, weight), rounded_product(wide.T, x), grad_bias
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), wide = ctx.saved_tensors, widened(grad.contiguous())
+        of_x, of_weight, of_bias = ctx.needs_input_grad
+        return (
+            rounded_product(wide, weight) if of_x else None,
+            rounded_product(wide.T, x) if of_weight else None,
+            wide.sum(0).to(x.dtype) if of_bias else None,
+        )

@@ -7,6 +7,7 @@ The gradient is computed with the loss, while each chunk of logits is still in t
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -43,6 +44,13 @@ def vocabulary_loss(
     return VocabularyLoss(loss, nll_loss, correct.long() if count_correct else None)
 
 
+def bias_as_column(features: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Operands whose product includes the bias. Eight more columns keep a GPU's rows aligned."""
+    if bias is None:
+        return features, weight
+    return F.pad(features, (0, 8), value=1), torch.cat((weight, F.pad(bias[:, None], (0, 7))), 1)
+
+
 def chunk_rows(weight: Tensor) -> int:
     """A GPU wants few launches, oneDNN a chunk in the cache, and BLAS to pack the weights seldom."""
     if not weight.is_cpu:
@@ -71,8 +79,9 @@ class _ChunkedLoss(torch.autograd.Function):
         # For each row: its normaliser, its negative log-likelihood, and whether it is right.
         by_row = feature_sum.new_zeros(3, len(features))
         if with_gradient:
-            grad_features = feature_sum.new_empty(features.shape)
-            grad_weight = new_product_sum(weight).sub_(floor * feature_sum)
+            grad_features, grad_weight = feature_sum.new_empty(features.shape), None
+            if ctx.needs_input_grad[1]:
+                grad_weight = new_product_sum(weight).sub_(floor * feature_sum)
 
         rows = chunk_rows(weight)
         # New buffers for each chunk would wander through the heap, and out of the cache.
@@ -95,7 +104,8 @@ class _ChunkedLoss(torch.autograd.Function):
                 probabilities.scatter_add_(1, words, chosen.new_full(words.shape, -confidence))
                 grad_logits = rounded.copy_(probabilities)
                 grad_features[start : start + rows] = product(grad_logits, weight)
-                add_product(grad_weight, grad_logits.T, x)
+                if grad_weight is not None:
+                    add_product(grad_weight, grad_logits.T, x)
 
         if with_gradient:
             ctx.save_for_backward(grad_features.sub_(floor * weight_sum), grad_weight)
@@ -109,5 +119,8 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        scaled = ((grad * saved).to(ctx.dtype).contiguous() for saved in ctx.saved_tensors)
+        scaled = (
+            None if saved is None else (grad * saved).to(ctx.dtype).contiguous()
+            for saved in ctx.saved_tensors
+        )
         return *scaled, None, None, None, None, None

@@ -8,7 +8,7 @@ from fairseq import utils
 
 from fairseq_moe.checkpoints.card import KEY, Card
 from fairseq_moe.errors import InputError, SettingError, flag
-from fairseq_moe.text.dictionaries import Dictionaries, first_difference
+from fairseq_moe.text.dictionaries import Dictionaries, advice_on_data, first_difference, has_grown
 from fairseq_moe.text.languages import Languages
 from fairseq_moe.text.pieces import Tokeniser
 
@@ -18,7 +18,8 @@ def flags_of(task: Any) -> dict[str, Any]:
     if hasattr(task, "data_manager"):
         return vars(task.args) | {"langs": task.langs, "lang_pairs": task.lang_pairs}
     settings = task.cfg if task.cfg is not None else getattr(task, "args", None)
-    return {key: getattr(settings, key, None) for key in ("data", "source_lang", "target_lang")}
+    keys = "data", "source_lang", "target_lang", "langs", "task", "prepend_bos"
+    return {key: getattr(settings, key, None) for key in keys}
 
 
 def data_folders(flags: dict[str, Any]) -> list[Path]:
@@ -57,7 +58,7 @@ def require_fit(card: Card, task: Any) -> None:
         if difference:
             raise InputError(
                 f"the dictionary {path} is not the model's: {difference}; "
-                "use data that was binarised with the model's dictionary."
+                f"{advice_on_data(has_grown(data, model))}."
             )
 
 
@@ -70,7 +71,7 @@ def require_languages(card: Card, task: Any) -> None:
                 raise SettingError(
                     f"the model was trained with {flag(name)} {trained}, not {said}."
                 )
-    if saved.pairs and flags["source_lang"] and flags["target_lang"]:
+    if saved.are_known and flags["source_lang"] and flags["target_lang"]:
         saved.direction(flags["source_lang"], flags["target_lang"])
 
 

@@ -10,9 +10,9 @@ from fairseq.criterions.label_smoothed_cross_entropy import (
     LabelSmoothedCrossEntropyCriterion,
     LabelSmoothedCrossEntropyCriterionConfig,
 )
-from torch import Tensor
+from torch import Tensor, nn
 
-from fairseq_moe.kernels.vocabulary_loss import VocabularyLoss, vocabulary_loss
+from fairseq_moe.kernels.vocabulary_loss import VocabularyLoss, bias_as_column, vocabulary_loss
 from fairseq_moe.moe import Routing
 from fairseq_moe.moe.losses import balance_loss, budget_loss, z_loss
 from fairseq_moe.plugin.model import has_experts
@@ -92,14 +92,15 @@ class MoECriterion(LabelSmoothedCrossEntropyCriterion):
             loss = loss + settings.cmr_gate_loss_wt * sample["ntokens"] * budget
         return loss, sample_size, log
 
-    def _score(self, sample: dict[str, Any], output: StackOutput, weight: Tensor) -> VocabularyLoss:
+    def _score(
+        self, sample: dict[str, Any], output: StackOutput, layer: nn.Linear
+    ) -> VocabularyLoss:
         target, pack, ignored = sample["target"], output.layout.pack, None
         # Each row predicts a word, unless it is padding, or a prefix or the dataset exempts it.
         if self.ignore_prefix_size or len(output.x) != sample["ntokens"]:
             ignored = pack(~self._counted(target))
-        return vocabulary_loss(
-            output.x, weight, pack(target), self.eps, self.report_accuracy, ignored
-        )
+        operands = bias_as_column(output.x, layer.weight, layer.bias)
+        return vocabulary_loss(*operands, pack(target), self.eps, self.report_accuracy, ignored)
 
     def _counted(self, target: Tensor) -> Tensor:
         counted = target != self.padding_idx

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,8 +11,9 @@ from fairseq.hub_utils import GeneratorHubInterface
 from omegaconf import OmegaConf
 from torch import Tensor
 
+from fairseq_moe.checkpoints.card import Card
 from fairseq_moe.errors import InputError, SettingError
-from fairseq_moe.plugin.cards import loaded_card
+from fairseq_moe.plugin.cards import flags_of, loaded_card
 from fairseq_moe.text.pieces import WORD_START, Tokeniser, join_pieces
 
 MAX_TOKENS = 12_000  # As in fairseq-generate.
@@ -27,17 +28,18 @@ class OwnPieces:
     @classmethod
     def of(cls, task: Any, bpe: Any) -> "OwnPieces | None":
         """None where the model has none, or where the settings `bpe` ask for another kind."""
-        own = task.moe_tokeniser
+        card, own = loaded_card(task), task.moe_tokeniser
+        if card and card.other_tokenisers:
+            own = card.tokeniser_of(flags_of(task)["source_lang"])
         if bpe is None or not bpe.get("_name"):
             return own and cls(own)
         if bpe._name != "sentencepiece":
             return None
         path = None if OmegaConf.is_missing(bpe, "sentencepiece_model") else bpe.sentencepiece_model
         given = Tokeniser.read(Path(path)) if path and Path(path).is_file() else None
-        card = loaded_card(task)
         if given and card and card.tokeniser and given != card.tokeniser:
             raise InputError(f"{path} is not the model's tokeniser; drop --sentencepiece-model.")
-        if (tokeniser := given or own) is None:
+        if (tokeniser := own if card and card.tokeniser else given or own) is None:
             return None
         if not bpe.get("sentencepiece_enable_sampling"):
             return cls(tokeniser)
@@ -62,7 +64,8 @@ class Hub(GeneratorHubInterface):
             cfg.bpe = None
         super().__init__(cfg, task, models)
         self.bpe: Any = pieces or self.bpe
-        self.languages = loaded_card(task).languages  # type: ignore[union-attr]
+        self.card = cast(Card, loaded_card(task))
+        self.languages = self.card.languages
         # The training run's batches may have been shorter than a sentence of this one.
         batches = cfg.dataset
         limits = np.ravel(self.max_positions).tolist()  # A language model has only one.
@@ -74,8 +77,14 @@ class Hub(GeneratorHubInterface):
         if isinstance(sentences, str):
             return self.sample([sentences], beam, verbose, **options)[0]
         sentences = list(sentences)
-        results = self.generate(list(map(self.encode, sentences)), beam, verbose, **options)
         own = isinstance(self.bpe, OwnPieces)
+        if own and self.card.other_tokenisers:
+            source = options.get("source_lang") or flags_of(self.task)["source_lang"]
+            source = self.languages.direction(
+                source, options.get("target_lang") or flags_of(self.task)["target_lang"]
+            )[0]
+            self.bpe.tokeniser = self.card.tokeniser_of(source)
+        results = self.generate(list(map(self.encode, sentences)), beam, verbose, **options)
         return [
             (self.string if own and self.bpe.tokeniser.is_in_pieces(line) else self.decode)(
                 hypotheses[0]["tokens"]
@@ -112,7 +121,7 @@ class Hub(GeneratorHubInterface):
 
     def string(self, tokens: Tensor) -> str:
         tags = self.languages.tags
-        if tags is None or self.task.args.keep_inference_langtok:
+        if tags is None or getattr(self.task.args, "keep_inference_langtok", False):
             return super().string(tokens)
         ids = [self.tgt_dict.index(tags.symbol(language)) for language in self.task.langs]
         return self.tgt_dict.string(tokens, extra_symbols_to_ignore=ids)
@@ -126,7 +135,8 @@ class Hub(GeneratorHubInterface):
 
     def _short_enough(self, sentences: list[Tensor], skip: bool) -> list[int]:
         tags = self.languages.tags
-        tagged = tags and tags.encoder_langtok and not tags.lang_tok_replacing_bos_eos
+        replaces_eos = tags and tags.lang_tok_replacing_bos_eos and not tags.lang_tok_after_eos
+        tagged = tags and tags.encoder_langtok and not replaces_eos
         limit = self.source_limit - bool(tagged)
         for number, tokens in enumerate(sentences, 1):
             if len(tokens) > limit and not skip:
@@ -146,8 +156,9 @@ class Hub(GeneratorHubInterface):
         args = self.task.args
         before = args.source_lang, args.target_lang
         source, target = self.languages.direction(source or before[0], target or before[1])
-        self.task.dicts.setdefault(source, self.src_dict)
-        self.task.dicts.setdefault(target, self.tgt_dict)
+        dictionaries = getattr(self.task, "dicts", {})  # mBART's own task has none.
+        dictionaries.setdefault(source, self.src_dict)
+        dictionaries.setdefault(target, self.tgt_dict)
         args.source_lang, args.target_lang = source, target
         try:
             yield

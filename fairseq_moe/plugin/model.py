@@ -28,6 +28,7 @@ from fairseq_moe.plugin.cards import (
 )
 from fairseq_moe.plugin.config.containers import flat_flags
 from fairseq_moe.plugin.config.families import Family
+from fairseq_moe.plugin.freezing import freeze_all_but, trained_parts
 from fairseq_moe.plugin.stacks import DecoderAdapter, EncoderAdapter
 from fairseq_moe.search.searcher import SharedSearcher
 from fairseq_moe.settings import placement_flags
@@ -37,7 +38,7 @@ from fairseq_moe.transformer.layer import Layer
 from fairseq_moe.transformer.model import Transformer
 from fairseq_moe.transformer.stack import StackOutput
 
-Score = Callable[[StackOutput, Tensor], Any]
+Score = Callable[[StackOutput, nn.Linear], Any]
 # A subclass of fairseq's transformer replaces these.
 STOCK_BUILDERS = ("build_embedding", "build_encoder", "build_decoder")
 
@@ -61,6 +62,8 @@ class MoEModel(Transformer, BaseFairseqModel):
         self.flags = flags
         vocabulary = Vocabulary(sizes, language_tags or {})
         super().__init__(read_config(flags, self.family.sides, vocabulary))
+        if parts := trained_parts(flags["moe_train_only"]):
+            freeze_all_but(self, parts)
         for side, stack in self.stacks().items():
             vars(stack).update(
                 dictionary=words[side], max_length=self.config.stacks[side].max_length
@@ -110,7 +113,7 @@ class MoEModel(Transformer, BaseFairseqModel):
     ) -> tuple[Any, dict[str, Any]]:
         """Logits (B, L, V), and fairseq's extras plus `routings`: a `Routing` by layer name.
 
-        `score(output, output_weight)` takes the place of the logits. A loss computed that way is
+        `score(output, output_layer)` takes the place of the logits. A loss computed that way is
         part of the forward pass, where DistributedDataParallel can see the weight being used.
         It may `allow_padding` among the rows, as in `features`.
         """
@@ -118,7 +121,7 @@ class MoEModel(Transformer, BaseFairseqModel):
         languages = None if source is None else self.target_languages(source, previous)
         if score is not None:
             output = self.features(source, previous, languages, allow_padding)
-            return score(output, decoder.output_projection.weight), {"routings": output.routings}
+            return score(output, decoder.output_projection), {"routings": output.routings}
         wanted = decoder.wanted(return_all_hiddens=return_all_hiddens, **options)
         x, extra = decoder.padded(
             self.features(source, previous, languages, **wanted), alignment_heads

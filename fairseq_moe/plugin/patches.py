@@ -6,6 +6,7 @@ from fairseq_moe.compat import (
     dummy_batches,
     launching,
     literals,
+    mbart,
     mixed_precision,
     multilingual,
     nan_detector,
@@ -28,6 +29,7 @@ from fairseq_moe.plugin.hooks import (
     saving,
     sharded_checkpoints,
     sharded_gradients,
+    tags_after_eos,
     training,
 )
 
@@ -39,6 +41,8 @@ MODULES = (
     batching,
     dummy_batches,
     multilingual,
+    mbart,
+    tags_after_eos,
     nan_detector,
     old_numpy,
     mixed_precision,

@@ -19,11 +19,12 @@ from torch import Tensor
 from fairseq_moe.errors import SettingError
 from fairseq_moe.flags.declared import Flags
 from fairseq_moe.kernels.transfer import on_device
-from fairseq_moe.plugin.cards import wordless_ids
+from fairseq_moe.plugin.cards import flags_of, wordless_ids
 from fairseq_moe.plugin.config.families import LANGUAGE_MODEL, TRANSLATION
 from fairseq_moe.plugin.model import MoEModel
 from fairseq_moe.plugin.stacks import EncoderAdapter
 from fairseq_moe.plugin.target_languages import TargetLanguages
+from fairseq_moe.text.languages import refuse_bos
 
 
 # Registered without a dataclass: with one, fairseq ignores flags such as --encoder-layers.
@@ -45,6 +46,7 @@ class MoETransformerModel(MoEModel, FairseqEncoderDecoderModel):
             raise SettingError(
                 "--share-all-embeddings needs one dictionary for both sides; drop it."
             )
+        refuse_bos(flags_of(task))
         languages = TargetLanguages.of(task) if flags["moe_route_by"] == "language" else None
         super().__init__(flags, task, languages and languages.tags)
         self.encoder.languages, self.wordless_ids = languages, wordless_ids(task)

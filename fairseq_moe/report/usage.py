@@ -35,7 +35,7 @@ class LayerUsage:
         experts = routing.choices[taken]
         self.token_count += len(ids)
         self.entropy += entropy(routing).item()
-        self.load_by_language[language] += count_by_expert(experts, routing.expert_count)
+        self.load_by_language[language] += count_by_expert(experts, routing.expert_count).cpu()
         self.visits.update(zip(experts.tolist(), ids[taken.nonzero()[:, 0]].tolist(), strict=True))
 
     def summary(self) -> dict[str, Any]:

@@ -55,7 +55,7 @@ class Markers(NamedTuple):
     """The ids around a sentence's own, as fairseq's translation tasks place them."""
 
     source_start: tuple[int, ...] = ()
-    source_end: int = EOS
+    source_end: tuple[int, ...] = (EOS,)
     target_start: int = EOS
     forced: tuple[int, ...] = ()
     """The first words of each translation."""
@@ -70,5 +70,9 @@ class Markers(NamedTuple):
         source_tag = (coders[0].ids[tags.symbol(named)],) if named else ()
         target_tag = (coders[1].ids[tags.symbol(target)],) if tags.decoder_langtok else ()
         if tags.lang_tok_replacing_bos_eos:
-            return cls((), (*source_tag, EOS)[0], (*target_tag, EOS)[0])
+            end = (EOS, *source_tag) if tags.lang_tok_after_eos else source_tag or (EOS,)
+            return cls((), end, (*target_tag, EOS)[0])
         return cls(source_tag, forced=target_tag)
+
+    def source(self, ids: list[int]) -> list[int]:
+        return [*self.source_start, *ids, *self.source_end]

@@ -27,6 +27,18 @@ def first_difference(data: Symbols, model: Symbols) -> str | None:
     return None
 
 
+def has_grown(data: Symbols, model: Symbols) -> bool:
+    """Whether the data has all of the model's symbols, and more."""
+    return {symbol for symbol in model if not symbol.startswith("madeupword")} < set(data) and len(
+        data
+    ) > len(model)
+
+
+def advice_on_data(has_grown: bool) -> str:
+    advice = "use data that was binarised with the model's dictionary"
+    return advice + ", which `fairseq-moe extend` can give more languages and pieces" * has_grown
+
+
 def write_dictionary(symbols: Symbols, path: Path) -> None:
     """In fairseq's format, which leaves out the special symbols."""
     seen, lines = set(SPECIAL_SYMBOLS), []

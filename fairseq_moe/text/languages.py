@@ -3,12 +3,16 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from typing import Any
 
 from fairseq_moe.errors import SettingError
 
 # Data folders use these where the text names its own languages.
 PLACEHOLDERS = {"src", "tgt", "trg", "source", "target", "input", "output"}
+
+MOST_LISTED = 12
+MBART_TASKS = ("translation_from_pretrained_bart", "multilingual_denoising")
 
 Pair = tuple[str, str]
 
@@ -45,6 +49,12 @@ class Tags:
     lang_tok_replacing_bos_eos: bool = False
     lang_tok_style: str = "multilingual"
     langtoks_specs: tuple[str, ...] = ("main",)
+    lang_tok_after_eos: bool = False
+    """Our own addition: a source keeps the end that its tag would replace, as in mBART."""
+
+    @classmethod
+    def of_mbart(cls, langs: tuple[str, ...], style: str = "mbart") -> "Tags":
+        return cls(langs, "src", True, True, style, lang_tok_after_eos=True)
 
     @classmethod
     def of(cls, task: dict[str, Any], pairs: tuple[str, ...]) -> "Tags":
@@ -62,6 +72,7 @@ class Tags:
             bool(task.get("lang_tok_replacing_bos_eos")),
             task.get("lang_tok_style") or cls.lang_tok_style,
             _names(task.get("langtoks_specs")) or cls.langtoks_specs,
+            bool(task.get("lang_tok_after_eos")),
         )
 
     @property
@@ -88,7 +99,27 @@ class Languages:
             tags = Tags.of(task, pairs)
             return cls(pairs, tags.langs or (), tags)
         source, target = task.get("source_lang"), task.get("target_lang")
-        return cls((f"{source}-{target}",), (target,)) if source and target else cls()
+        pairs = (f"{source}-{target}",) if source and target else ()
+        if task_name(task) in MBART_TASKS and (langs := _names(task.get("langs"))):
+            return cls(pairs, langs, Tags.of_mbart(langs))
+        return cls(pairs, (str(target),)) if pairs else cls()
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Languages":
+        """The reverse of `asdict`, also by way of JSON."""
+        values = _with_tuples(plain)
+        values["tags"] = plain["tags"] and Tags(**_with_tuples(plain["tags"]))
+        return cls(**values)
+
+    @property
+    def are_known(self) -> bool:
+        return bool(self.pairs or self.tags)
+
+    @property
+    def some_pairs(self) -> str:
+        """For fairseq's multilingual task, which needs one even if it is given a direction."""
+        langs = (self.tags and self.tags.langs) or ()
+        return ",".join(self.pairs) or "-".join((*langs[:1], *langs[-1:]))
 
     def trained_after(self, earlier: "Languages") -> "Languages":
         """Only a tag can ask for a language that the latest training left out."""
@@ -108,9 +139,10 @@ class Languages:
         target = target and self._among("target", target, self.targets)
         if not target:
             from_source = [b for a, b in pairs if a == source]
-            target = _only("target", from_source or [b for _, b in pairs])
+            target = _only("target", from_source or [b for _, b in pairs] or self.targets)
         if not source:
             sources = [a for a, b in pairs if b == target] or [a for a, _ in pairs]
+            sources = sources or list(known_sources or ())
             tagged = self.tags and self.tags.encoder_langtok == "src"
             source = _only("source", sources if tagged else sources[:1])
         return source, target
@@ -123,15 +155,38 @@ class Languages:
         if self.tags is None and PLACEHOLDERS & {language, *choices}:
             return language
         raise SettingError(
-            f"the model has no {side} language {language}; --{side}-lang can be {', '.join(choices)}."
+            f"the model has no {side} language {language}; --{side}-lang can be {listed(choices, language)}."
         )
+
+
+def listed(choices: Sequence[str], near: str = "") -> str:
+    """Of a long list, those that are most like `near`."""
+    if len(choices) <= MOST_LISTED:
+        return ", ".join(choices)
+    nearest = get_close_matches(near, choices, MOST_LISTED, 0) if near else choices
+    return f"{', '.join(nearest[:MOST_LISTED])} or {len(choices) - MOST_LISTED} others"
+
+
+def task_name(task: dict[str, Any]) -> str | None:
+    return task.get("task") or task.get("_name")
+
+
+def refuse_bos(task: dict[str, Any]) -> None:
+    """`Tags` cannot say so, and the model would be given other input than it has learnt."""
+    if task_name(task) in MBART_TASKS and task.get("prepend_bos"):
+        raise SettingError("moe_transformer does not support --prepend-bos; train without it.")
+
+
+def _with_tuples(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(each) if isinstance(each, list) else each for key, each in values.items()}
 
 
 def _names(value: Any) -> tuple[str, ...]:
     return tuple(value.split(",") if isinstance(value, str) else value or ())
 
 
-def _only(side: str, choices: list[str]) -> str:
-    if len(unique := dict.fromkeys(choices)) != 1:
-        raise SettingError(f"give --{side}-lang ({side}_lang in Python): {' or '.join(unique)}.")
+def _only(side: str, choices: Sequence[str]) -> str:
+    if len(unique := list(dict.fromkeys(choices))) != 1:
+        named = " or ".join(unique) if len(unique) <= MOST_LISTED else listed(unique)
+        raise SettingError(f"give --{side}-lang ({side}_lang in Python): {named}.")
     return choices[0]

@@ -1,5 +1,6 @@
 """Reads aligned text files."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, product, repeat
@@ -59,6 +60,18 @@ def _files(prefix: str, source: str, target: str, side: int) -> dict[int, Path]:
             f"{prefix}.{language}.gz exists."
         )
     return dict(sorted(found.items()))
+
+
+def files_in(language: str, prefix: str) -> list[Path]:
+    """`PREFIX.cs` and each `PREFIX.PAIR.cs`, plain or `.gz`."""
+    start, names = Path(f"{prefix}."), "|".join({language, language.replace("_", "-")})
+    pattern = re.compile(rf"{re.escape(start.name)}([\w-]+-[\w-]+\.)?({names})(\.gz)?")
+    paths = sorted(path for path in start.parent.glob("*") if pattern.fullmatch(path.name))
+    if not paths:
+        raise InputError(f"none of {prefix}.{language} and {prefix}.PAIR.{language} exists.")
+    if not any(any(lines_of(path)) for path in paths):
+        raise InputError(f"{paths[0]} holds no sentence.")
+    return paths
 
 
 def balanced_lines(files: Mapping[str, Mapping[Path, int]]) -> Iterator[str]:

@@ -8,12 +8,13 @@ from typing import Any
 
 from tqdm import tqdm
 
+from fairseq_moe.checkpoints.coders import Coders
 from fairseq_moe.checkpoints.file import Checkpoint
 from fairseq_moe.errors import SettingError
 from fairseq_moe.text.languages import Pair, parse_pairs
 from fairseq_moe.text.parallel import ParallelText
 from fairseq_moe.text.scoring import compare, metrics_for
-from fairseq_moe.translator import Job, Translator, coders_of
+from fairseq_moe.translator import Job, Translator
 
 METRICS = ("BLEU", "chrF++")
 
@@ -60,14 +61,18 @@ def _directions(models: list[Path], asked: list[str] | None) -> list[Pair]:
     """By default the first model's. Each model is checked before any of them runs."""
     pairs = parse_pairs(asked or [])
     for path in models:
-        checkpoint = Checkpoint.read(path)
-        coders_of(checkpoint)
+        checkpoint = Checkpoint.read(path, widen_experts=False)
+        Coders(checkpoint)
         languages = checkpoint.card.languages
         pairs = pairs or languages.directions
+        if not pairs:
+            raise SettingError(f"{path} names no directions of its own; give --lang-pairs.")
         for pair in pairs:
             try:
                 languages.direction(*pair)
             except SettingError as error:
+                if not languages.pairs:
+                    raise
                 raise SettingError(
                     f"{path} does not translate {'-'.join(pair)}; give --lang-pairs that all "
                     f"models have, from {','.join(languages.pairs)}."

@@ -16,7 +16,7 @@ def inputs_of(checkpoints: Iterable[Path], data: Path | None) -> list[Path]:
     paths, folders = list(checkpoints), [data]
     for path in list(paths):
         with suppress(InputError):  # The tool says what is wrong with it.
-            checkpoint = Checkpoint.read(path)
+            checkpoint = Checkpoint.read(path, widen_experts=False)
             folders.append(trained_folder(checkpoint))
             paths += map(Path, named_files(checkpoint, data).values())
     for folder in filter(None, dict.fromkeys(folders)):

@@ -2,6 +2,7 @@
 
 import os
 from argparse import Namespace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,12 @@ from omegaconf import OmegaConf
 
 from fairseq_moe.checkpoints.data_paths import named_files
 from fairseq_moe.checkpoints.file import Checkpoint
-from fairseq_moe.checkpoints.loading import skeleton_for
+from fairseq_moe.checkpoints.loading import model_flags, skeleton_for
 from fairseq_moe.errors import InputError
-from fairseq_moe.flags.declared import Flags
+from fairseq_moe.flags.declared import FLAGS, OF_ITS_ORIGIN, Flags
 from fairseq_moe.plugin import criterion
 from fairseq_moe.plugin.config.containers import flat_flags
-from fairseq_moe.plugin.config.families import OUR_KEYS, family_of
+from fairseq_moe.plugin.config.families import OUR_KEYS, family_of, with_its_own_defaults
 from fairseq_moe.plugin.config.task_flags import MULTILINGUAL
 
 TASK_KEYS = (
@@ -32,7 +33,8 @@ LENGTH_LIMITS = {"max_source_positions": 1024, "max_target_positions": 1024}
 def default_arguments(checkpoint: Checkpoint, data: Path) -> Namespace:
     """The flags of `fairseq-train`, with those of the saved task that say how its data is read."""
     task = checkpoint.settings("task")
-    translation = MULTILINGUAL if task.get("lang_pairs") else "translation"
+    languages = checkpoint.card.languages
+    translation = MULTILINGUAL if languages.tags else "translation"
     words = ["data", "--task", translation if checkpoint.has_encoder else "language_modeling"]
     words += ["--arch", family_of(checkpoint).name, "--criterion", criterion.NAME]
     words += ["--save-dir", os.devnull]  # So that no run in this folder is resumed.
@@ -42,16 +44,26 @@ def default_arguments(checkpoint: Checkpoint, data: Path) -> Namespace:
     vars(args).update(named_files(checkpoint, data))
     if isinstance(task.get("langtoks"), dict):
         args.langtoks = dict(task["langtoks"])
-    if (tags := checkpoint.card.languages.tags) and tags.langs:
-        args.langs, args.lang_dict = list(tags.langs), None
+    if (tags := languages.tags) and tags.langs:
+        vars(args).update(asdict(tags), lang_dict=None)
+        args.langs, args.langtoks_specs = list(tags.langs), list(tags.langtoks_specs)
+        args.lang_pairs = args.lang_pairs or languages.some_pairs
+    elif not tags and len(languages.pairs) == 1:
+        args.source_lang, args.target_lang = languages.directions[0]
     return args
 
 
 def stock_flags(checkpoint: Checkpoint) -> Flags:
     """Its transformer's flags, without any about experts."""
-    flags = flat_flags(checkpoint.settings())
-    keys = (family_of(checkpoint).keys - OUR_KEYS - {"_name"}) | {"moe_no_sinusoids"}
+    flags = with_its_own_defaults(checkpoint)
+    keys = (family_of(checkpoint).keys - OUR_KEYS - {"_name"}) | OF_ITS_ORIGIN
     return {key: flags[key] for key in keys & flags.keys()}
+
+
+def in_our_flags(checkpoint: Checkpoint) -> Flags:
+    """Its own or, for a stock transformer, those of a model with no experts."""
+    own = model_flags(checkpoint)
+    return stock_flags(checkpoint) | {name: own[name] for name in FLAGS}
 
 
 def complete_flags(checkpoint: Checkpoint, flags: Flags | None = None) -> Flags:
@@ -84,7 +96,7 @@ def as_moe_checkpoint(source: Checkpoint, flags: Flags, origin: Path) -> Checkpo
 
 
 def read_moe(path: Path) -> Checkpoint:
-    checkpoint = Checkpoint.read(path)
+    checkpoint = Checkpoint.read(path, widen_experts=False)
     if not checkpoint.moe_layers:
         raise InputError(
             f"{path} has no moe_transformer experts; `fairseq-moe upcycle` or `import` makes such a model."

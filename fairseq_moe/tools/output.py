@@ -77,7 +77,9 @@ def _move_into(target: Path, draft: Path, inputs: Iterable[Path], together: Iter
             raise InputError(
                 f"{old} would not match the new files; remove it, or choose another folder."
             )
-    for file in draft.iterdir():
-        require_no_input(target / file.name, inputs)
-    for file in draft.iterdir():
-        file.replace(target / file.name)
+    files = {file: target / file.relative_to(draft) for file in draft.rglob("*") if file.is_file()}
+    for place in files.values():
+        require_no_input(place, inputs)
+    for file, place in files.items():
+        place.parent.mkdir(exist_ok=True)
+        file.replace(place)

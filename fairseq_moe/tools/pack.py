@@ -4,14 +4,12 @@ from pathlib import Path, PurePath
 
 from fairseq_moe.checkpoints.data_paths import FILE_FLAGS
 from fairseq_moe.checkpoints.file import Checkpoint
-from fairseq_moe.checkpoints.loading import model_flags
 from fairseq_moe.checkpoints.precision import is_int8, stored_in
 from fairseq_moe.checkpoints.reading import read_tensors
 from fairseq_moe.errors import InputError
-from fairseq_moe.flags.declared import FLAGS
 from fairseq_moe.tools.inputs import inputs_of
 from fairseq_moe.tools.inspection import complete_card
-from fairseq_moe.tools.model_settings import as_moe_checkpoint, stock_flags
+from fairseq_moe.tools.model_settings import as_moe_checkpoint, in_our_flags
 from fairseq_moe.tools.output import new_output
 
 
@@ -24,19 +22,18 @@ def pack(
 ) -> None:
     """The model and its card, without the state, the settings and the paths of its training."""
     with new_output(output, force, *inputs_of([checkpoint], data)) as draft:
-        source = Checkpoint.read(checkpoint)
-        flags = model_flags(source)
+        source = Checkpoint.read(checkpoint, widen_experts=False)
+        flags = in_our_flags(source)
         complete_card(source, data)
         if source.card.dictionaries is None:
             raise InputError(f"{checkpoint} does not hold its dictionaries; give --data.")
         source.card.require_fitting_tokeniser(data or checkpoint)
-        flags = stock_flags(source) | {name: flags[name] for name in FLAGS}
         packed = as_moe_checkpoint(source, flags, checkpoint)
         _forget_paths(packed)
         if precision := precision or (
             "int8" if is_int8(read_tensors(checkpoint)["model"]) else None
         ):
-            packed.weights = stored_in(packed.tied_weights(), precision)
+            packed.weights = stored_in(packed.tied_weights(), precision, draft.parent)
         packed.write(draft)
     sizes = (f"{path.stat().st_size / 1e6:,.1f} MB" for path in (output, checkpoint))
     print("{}: {}, from {}".format(output, *sizes))

@@ -12,23 +12,27 @@ import torch
 from fairseq.data.indexed_dataset import make_builder
 from tqdm import tqdm
 
-from fairseq_moe.checkpoints.file import Checkpoint
+from fairseq_moe.checkpoints.coders import Coders
+from fairseq_moe.checkpoints.file import EMBEDDINGS, Checkpoint
 from fairseq_moe.errors import SettingError
 from fairseq_moe.text.coding import EOS, Coder
 from fairseq_moe.text.dictionaries import Symbols, write_dictionary
-from fairseq_moe.text.languages import Pair
+from fairseq_moe.text.languages import Pair, listed
 from fairseq_moe.text.parallel import ParallelText, balanced_lines, count_lines
 from fairseq_moe.text.pieces import PIECES_FILE, Tokeniser
 from fairseq_moe.tools.output import new_output
-from fairseq_moe.translator import coders_of
 
 VOCABULARY_SIZE = 8000
+
+ByPair = dict[Pair, tuple[Coder, Coder]]
 
 
 class Prepared(NamedTuple):
     longest: int
     """The tokens in a validation or test sentence, which fairseq must not skip."""
     multilingual: bool
+    width: int | None
+    """Of the model that lent its vocabulary."""
 
 
 class Counts(NamedTuple):
@@ -55,7 +59,8 @@ def prepare(
         raise SettingError(
             "give --trainpref, or with --model any of it, --validpref and --testpref."
         )
-    coders = _coders_of_model(model, pairs, "train" in prefixes) if model else None
+    lender = Checkpoint.read(model, widen_experts=False) if model else None
+    coders = _coders_of_model(lender, pairs, "train" in prefixes) if lender else None
     count = cache(count_lines)  # Multi-way files serve several pairs.
     texts = {
         (split, pair): ParallelText.find(prefix, *pair, count)
@@ -68,41 +73,45 @@ def prepare(
         coders = coders or _learn(
             training, count, VOCABULARY_SIZE if vocab_size is None else vocab_size
         )
-        (draft / PIECES_FILE).write_bytes(coders[0].tokeniser.model)
-        for language, symbols in _dictionaries(pairs, coders).items():
+        first = coders[pairs[0]][0]
+        tokeniser = Coders(lender).tokeniser if lender else first.tokeniser
+        (draft / PIECES_FILE).write_bytes(tokeniser.model)
+        for language, symbols in _dictionaries(coders).items():
             write_dictionary(symbols, draft / f"dict.{language}.txt")
-        return Prepared(_binarise_all(texts, coders, draft), len(pairs) > 1 or bool(coders[0].tags))
+        longest = _binarise_all(texts, coders, draft)
+    width = lender.weights[EMBEDDINGS[0]].size(1) if lender else None
+    return Prepared(longest, len(pairs) > 1 or bool(first.tags), width)
 
 
-def _coders_of_model(path: Path, pairs: list[Pair], will_train: bool) -> tuple[Coder, Coder]:
-    checkpoint = Checkpoint.read(path)
-    coders, tags = coders_of(checkpoint), checkpoint.card.languages.tags
+def _coders_of_model(checkpoint: Checkpoint, pairs: list[Pair], will_train: bool) -> ByPair:
+    coders, tags, path = Coders(checkpoint), checkpoint.card.languages.tags, checkpoint.path
     if tags is None and len(pairs) > 1:
         raise SettingError(f"{path} has no language tags, so it takes one pair at a time.")
     langs = (tags and tags.langs) or ()
     for language in (name for pair in pairs for name in pair if langs and name not in langs):
-        raise SettingError(f"{path} has no language {language}; it has {', '.join(langs)}.")
+        raise SettingError(
+            f"{path} has no language {language}; it has {listed(langs, language)}, "
+            "and `fairseq-moe extend` adds more."
+        )
     for pair in () if will_train else pairs:
         checkpoint.card.languages.direction(*pair)
-    return coders
+    return {pair: coders.of(*pair) for pair in pairs}
 
 
-def _learn(
-    texts: dict[Pair, ParallelText], count: Callable[[Path], int], size: int
-) -> tuple[Coder, Coder]:
+def _learn(texts: dict[Pair, ParallelText], count: Callable[[Path], int], size: int) -> ByPair:
     files: dict[str, dict[Path, int]] = defaultdict(dict)
     for pair, text in texts.items():
         for language, path in zip(pair, (text.source, text.target), strict=True):
             files[language][path] = count(path)
     tokeniser = Tokeniser.learn(balanced_lines(files), size)
     coder = Coder(tokeniser, tokeniser.pieces)
-    return coder, coder
+    return dict.fromkeys(texts, (coder, coder))
 
 
-def _dictionaries(pairs: list[Pair], coders: tuple[Coder, Coder]) -> dict[str, Symbols]:
+def _dictionaries(coders: ByPair) -> dict[str, Symbols]:
     found: dict[str, Symbols] = {}
-    for pair in pairs:
-        for language, coder in zip(pair, coders, strict=True):
+    for pair, own in coders.items():
+        for language, coder in zip(pair, own, strict=True):
             if found.setdefault(language, coder.symbols) != coder.symbols:
                 raise SettingError(
                     f"the model has a dictionary for each side, so {language} cannot be on both."
@@ -110,18 +119,17 @@ def _dictionaries(pairs: list[Pair], coders: tuple[Coder, Coder]) -> dict[str, S
     return found
 
 
-def _binarise_all(
-    texts: dict[tuple[str, Pair], ParallelText], coders: tuple[Coder, Coder], folder: Path
-) -> int:
-    written: set[tuple[str, Path, Path]] = set()
+def _binarise_all(texts: dict[tuple[str, Pair], ParallelText], coders: ByPair, folder: Path) -> int:
+    written: set[tuple] = set()
     longest = 0
     for (split, pair), text in texts.items():
         name = f"{split}.{'-'.join(pair)}"
-        if (split, text.target, text.source) in written:
+        pieces = [coder.tokeniser for coder in coders[pair]]
+        if (split, text.target, text.source, *pieces[::-1]) in written:
             continue  # fairseq reads those files the other way round.
-        written.add((split, text.source, text.target))
+        written.add((split, text.source, text.target, *pieces))
         stems = [f"{folder / name}.{language}" for language in pair]
-        counts = _binarise(tqdm(text, name, disable=None), coders, stems, split == "train")
+        counts = _binarise(tqdm(text, name, disable=None), coders[pair], stems, split == "train")
         dropped = f", after dropping {counts.dropped:,} with an empty side"
         print(f"{name}: {counts.kept:,} pairs{dropped if counts.dropped else ''}")
         if split != "train":

@@ -30,6 +30,7 @@ INAPPLICABLE = {
     "moe_precision": None,
     "moe_kernel": "auto",
     "moe_compile": False,
+    "moe_train_only": None,
 }
 
 

@@ -21,6 +21,7 @@ PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
     "relu_squared": _relu_squared,
     "gelu": F.gelu,
     **dict.fromkeys(("gelu_accurate", "gelu_fast"), partial(F.gelu, approximate="tanh")),
+    "swish": F.silu,
     "tanh": torch.tanh,
     "linear": torch.positive,
 }

@@ -22,7 +22,7 @@ class StackConfig:
     moe_layers: tuple[int, ...]
     """The layers, from 0, that have experts in place of a dense network."""
     max_length: int = 1024
-    positions: Literal["sinusoidal", "learned", "none"] = "sinusoidal"
+    positions: Literal["sinusoidal", "learned", "marian", "none"] = "sinusoidal"
     normalize_before: bool = False
     final_norm: bool = False
     layerdrop: float = 0.0
@@ -42,6 +42,9 @@ class TransformerConfig:
     activation: str = "relu"
     shared_embeddings: Literal["none", "decoder", "all"] = "none"
     """Which embeddings are also the weights of the output layer."""
+    output_bias: bool = False
+    starts_from_padding: bool = False
+    """Whether the decoder reads padding's embedding in place of its first word, as Marian's does."""
     scale_embeddings: bool = True
     normalize_embeddings: bool = False
     dropout: float = 0.0

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fairseq_moe.transformer.cache import LayerCache
+from fairseq_moe.transformer.config import PADDING_ID
 from fairseq_moe.transformer.layer import Context
 from fairseq_moe.transformer.layout import Layout
 from fairseq_moe.transformer.stack import Stack, StackOutput
@@ -48,11 +49,22 @@ class Decoder(Stack):
     side = "decoder"
 
     def __init__(
-        self, *parts: Any, projection: nn.Module | None, output_layer: nn.Linear, **options: Any
+        self,
+        *parts: Any,
+        projection: nn.Module | None,
+        output_layer: nn.Linear,
+        starts_from_padding: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(*parts, **options)
         self.project_out_dim = projection
         self.output_projection = output_layer
+        self.starts_from_padding = starts_from_padding
+
+    def embed(self, ids: Tensor, positions: Tensor, length: int) -> Tensor:
+        if self.starts_from_padding:
+            ids = ids.masked_fill(positions == 0, PADDING_ID)
+        return super().embed(ids, positions, length)
 
     def decode(
         self,

@@ -15,10 +15,18 @@ from fairseq_moe.transformer.config import PADDING_ID, StackConfig, TransformerC
 from fairseq_moe.transformer.decoder import Decoder
 from fairseq_moe.transformer.encoder import Encoder
 from fairseq_moe.transformer.layer import DenseNetwork, Layer
-from fairseq_moe.transformer.positions import LearnedPositions, SinusoidalPositions
+from fairseq_moe.transformer.positions import (
+    LearnedPositions,
+    SinusoidalPositions,
+    marian_sinusoids,
+)
 from fairseq_moe.transformer.stack import Embedder
 
-POSITIONS = {"sinusoidal": SinusoidalPositions, "learned": LearnedPositions}
+POSITIONS: dict[str, Callable[[int, int], nn.Module]] = {
+    "sinusoidal": SinusoidalPositions,
+    "marian": partial(SinusoidalPositions, formula=marian_sinusoids),
+    "learned": LearnedPositions,
+}
 
 
 def build_stacks(
@@ -50,6 +58,7 @@ def build_stacks(
         *parts(config.decoder, target_words, config.encoder.model_dim if config.encoder else None),
         projection=_projection(config.decoder.model_dim, config.output_dim),
         output_layer=_output_layer(config, target_words),
+        starts_from_padding=config.starts_from_padding,
         **_options(config, config.decoder),
     )
     return encoder, decoder
@@ -121,9 +130,9 @@ def _projection(in_features: int, out_features: int) -> Linear | None:
 
 def _output_layer(config: TransformerConfig, words: nn.Embedding) -> Linear:
     if config.shared_embeddings == "none":
-        layer = Linear(config.output_dim, config.output_size, bias=False)
+        layer = Linear(config.output_dim, config.output_size, config.output_bias)
         nn.init.normal_(layer.weight, std=config.output_dim**-0.5)
     else:
-        layer = Linear(words.embedding_dim, words.num_embeddings, bias=False)
+        layer = Linear(words.embedding_dim, words.num_embeddings, config.output_bias)
         layer.weight = words.weight
     return layer

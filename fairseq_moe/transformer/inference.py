@@ -11,6 +11,7 @@ from fairseq_moe.kernels.decoding_weights import (
     DecodingWeights,
     Int8Weights,
     PackedWeights,
+    StoredWeights,
     is_large,
 )
 from fairseq_moe.moe.experts import GroupedLinear
@@ -24,19 +25,29 @@ def prepare_for_decoding(model: nn.Module, precision: str | None, compile: bool 
     elif precision == "bf16":
         model.to(torch.bfloat16)
 
-    for module in linear_maps(model):
+    modules, converts = linear_maps(model), compile or precision == "int8"
+    is_short_of_memory = any(isinstance(each.for_decoding, StoredWeights) for each in modules)
+    for module in modules:
+        if isinstance(module.for_decoding, StoredWeights) and converts:
+            whole = module.for_decoding.matrices[:].to(module.weight)
+            module.weight, module.for_decoding = nn.Parameter(whole, requires_grad=False), None
         if module.for_decoding is not None:
             continue
         weight = module.weight
         is_worth_it = compile or isinstance(module, GroupedLinear) or is_large(weight)
         if precision == "int8" and is_worth_it:
             Int8Weights.suits(weight)
-            module.for_decoding = _panel_weights(weight) if compile else Int8Weights(weight)
-            module.weight = nn.Parameter(weight.new_empty(0, *weight.shape[1:]))
+            hold_as(module, _panel_weights(weight) if compile else Int8Weights(weight))
         elif compile and weight.is_cpu:
             module.for_decoding = _panel_weights(None)
-        elif is_large(weight):
+        elif is_large(weight) and not is_short_of_memory:
             module.for_decoding = PackedWeights()
+
+
+def hold_as(module: GroupedLinear | Linear, form: DecodingWeights) -> None:
+    """In place of its weights."""
+    module.for_decoding = form
+    module.weight = nn.Parameter(module.weight.new_empty(0, *module.weight.shape[1:]))
 
 
 def linear_maps(model: nn.Module) -> list[GroupedLinear | Linear]:

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fairseq import checkpoint_utils
+from fairseq.data import Dictionary
 from torch.testing import assert_close
 from transformers import NllbMoeConfig, NllbMoeForConditionalGeneration
 
@@ -132,13 +133,13 @@ def hugging_face_logits(model, sample):
     "saving",
     [{}, {"max_shard_size": "60KB"}, {"max_shard_size": "60KB", "safe_serialization": False}],
 )
-def test_import_from_hugging_face(tmp_path, saving):
+def test_import_from_hugging_face_with_a_dictionary_of_fairseq(data, tmp_path, saving):
     sizes = {"layers": 3, "ffn_dim": 24, "attention_heads": 2}
     sizes = {
         f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in sizes.items()
     }
     config = NllbMoeConfig(
-        40,
+        len(Dictionary.load(str(data / "dict.en.txt"))),
         d_model=16,
         num_experts=11,
         encoder_sparse_step=1,
@@ -148,11 +149,12 @@ def test_import_from_hugging_face(tmp_path, saving):
     )
     model, sample = NllbMoeForConditionalGeneration(config), batch()
     model.save_pretrained(tmp_path / "theirs", **saving)
-    tool(f"import {tmp_path}/theirs --output {tmp_path}/ours.pt")
-    actual = logits_of(tmp_path / "ours.pt", sample, build().task)
+    command = f"import {tmp_path}/theirs --data {data} --output"
+    tool(f"{command} {tmp_path}/ours.pt")
+    actual = logits_of(tmp_path / "ours.pt", sample)
     assert_close(actual, hugging_face_logits(model, sample), atol=1e-4, rtol=0)
     next((tmp_path / "theirs").glob("*model*[ns]" if not saving else "*00002-*")).unlink()
-    assert "is missing" in refusal(f"import {tmp_path}/theirs --output", tmp_path / "again.pt")
+    assert "is missing" in refusal(command, tmp_path / "again.pt")
 
 
 def test_export_gives_our_logits_in_transformers_and_imports_again(data, tmp_path):
@@ -166,7 +168,7 @@ def test_export_gives_our_logits_in_transformers_and_imports_again(data, tmp_pat
     assert not any(info.values())
     expected = logits_of(checkpoint, sample)
     assert_close(hugging_face_logits(model, sample), expected, atol=1e-4, rtol=0)
-    tool(f"import {tmp_path}/theirs --output {tmp_path}/back.pt")
+    tool(f"import {tmp_path}/theirs --data {data} --output {tmp_path}/back.pt")
     task = checkpoint_utils.load_model_ensemble_and_task([str(checkpoint)])[2]
     assert_close(logits_of(tmp_path / "back.pt", sample, task), expected, atol=1e-4, rtol=0)
 

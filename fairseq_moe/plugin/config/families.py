@@ -8,20 +8,20 @@ from functools import cached_property
 from typing import Any
 
 from fairseq.dataclass.utils import gen_parser_from_dataclass
+from fairseq.models import ARCH_CONFIG_REGISTRY
 from fairseq.models.transformer import TransformerModel, base_architecture
 from fairseq.models.transformer_lm import TransformerLanguageModelConfig
 
 from fairseq_moe.checkpoints.file import Checkpoint
 from fairseq_moe.errors import SettingError
-from fairseq_moe.flags.declared import FLAGS, Flags, add_flags
+from fairseq_moe.flags.declared import FLAGS, OF_ITS_ORIGIN, Flags, add_flags
 from fairseq_moe.flags.fork import FORK_FLAGS, add_fork_flags
 from fairseq_moe.flags.typed import UNSUPPORTED, architecture
 from fairseq_moe.plugin.config.containers import flat_flags, store
 from fairseq_moe.settings import SIDES
 from fairseq_moe.transformer.activations import ACTIVATIONS
 
-# The last is no flag: only a migrated checkpoint has it.
-OUR_KEYS = {*FLAGS, *FORK_FLAGS, "moe_no_sinusoids"}
+OUR_KEYS = {*FLAGS, *FORK_FLAGS, *OF_ITS_ORIGIN}
 
 
 @dataclass(frozen=True)
@@ -96,3 +96,15 @@ LANGUAGE_MODEL = Family(("decoder",), _add_language_model_flags, _fill_language_
 
 def family_of(checkpoint: Checkpoint) -> Family:
     return TRANSLATION if checkpoint.has_encoder else LANGUAGE_MODEL
+
+
+def with_its_own_defaults(checkpoint: Checkpoint) -> Flags:
+    """A stock model's flags as fairseq reads them: an old checkpoint lacks those added since."""
+    args = Namespace(**flat_flags(checkpoint.settings()))
+    if "moe_router" in args:
+        return vars(args)
+    if checkpoint.has_encoder and (fill := ARCH_CONFIG_REGISTRY.get(getattr(args, "arch", None))):
+        fill(args)
+    if checkpoint.weights.get("decoder.version", [1])[0] <= 2:
+        args.no_decoder_final_norm = "decoder.layer_norm.weight" not in checkpoint.weights
+    return vars(args)

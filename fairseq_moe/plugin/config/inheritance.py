@@ -1,6 +1,7 @@
 """Which model flags a run takes from the checkpoint that it starts from, and which it may change."""
 
 import logging
+from argparse import Namespace
 from typing import Any
 
 from fairseq_moe.checkpoints.file import Checkpoint
@@ -11,7 +12,8 @@ from fairseq_moe.flags.placement import layer_numbers, moe_layers, placement_key
 from fairseq_moe.flags.typed import LENGTH_LIMITS, max_length
 from fairseq_moe.moe.config import ROUTERS
 from fairseq_moe.plugin.config.containers import flat_flags
-from fairseq_moe.plugin.config.families import OUR_KEYS, Family, family_of
+from fairseq_moe.plugin.config.families import OUR_KEYS, Family, family_of, with_its_own_defaults
+from fairseq_moe.plugin.freezing import trained_parts
 from fairseq_moe.settings import SIDES
 
 logger = logging.getLogger(__name__)
@@ -46,12 +48,18 @@ def saved_flags(settings: Any, family: Family) -> Flags:
     return {key: flags[key] for key in flags.keys() & family.keys - OF_THE_RUN}
 
 
-def inherit(said: Flags, family: Family, checkpoint: Checkpoint) -> Flags:
-    """The model flags of a run that starts from `checkpoint`."""
+def inherit(said: Flags, family: Family, checkpoint: Checkpoint, resumes: bool) -> Flags:
+    """The model flags of a run that starts from `checkpoint`, and perhaps `resumes` its optimiser."""
     path = checkpoint.path
     if family is not family_of(checkpoint):
         raise SettingError(f"{path} needs --arch {family_of(checkpoint).name}, not {family.name}.")
-    saved = saved_flags(checkpoint.settings(), family)
+    saved = saved_flags(Namespace(**with_its_own_defaults(checkpoint)), family)
+    trained = said.get("moe_train_only", saved.get("moe_train_only") if resumes else None)
+    if resumes and trained_parts(trained) != trained_parts(saved.get("moe_train_only")):
+        raise SettingError(
+            f"--moe-train-only {trained} does not fit the optimiser of {path}; add --reset-optimizer."
+        )
+    saved["moe_train_only"] = trained
     logger.info("model flags that were not given come from %s", path)
     return change(saved, _without_finished_pruning(said, saved), family, path)
 

@@ -17,7 +17,7 @@ from fairseq_moe.checkpoints.file import Checkpoint
 from fairseq_moe.errors import InputError, SettingError, flag
 from fairseq_moe.flags.declared import Flags
 from fairseq_moe.plugin.cards import data_folders
-from fairseq_moe.text.languages import Languages, Tags
+from fairseq_moe.text.languages import MBART_TASKS, Languages, Tags, listed, task_name
 
 MULTILINGUAL = "translation_multi_simple_epoch"
 
@@ -27,10 +27,12 @@ logger = logging.getLogger(__name__)
 def for_training(flags: Flags, checkpoint: Checkpoint) -> Flags:
     """The changes to a task's `flags` for going on from a checkpoint."""
     languages = checkpoint.card.languages
-    if _task_name(flags) != MULTILINGUAL:
-        return _trained_pair(flags, languages)
+    if task_name(flags) != MULTILINGUAL:
+        return _trained_pair(flags, languages) | _mbart_languages(flags, languages)
     if languages.tags is None:
         return {}
+    if not (flags.get("lang_pairs") or languages.pairs):
+        raise SettingError("give --lang-pairs, the directions to train, such as en-de,de-en.")
     changes = _files(flags, checkpoint)
     tags, conflicts = _tags(flags | changes, languages)
     for name, (said, saved) in conflicts.items():
@@ -41,7 +43,8 @@ def for_training(flags: Flags, checkpoint: Checkpoint) -> Flags:
         # A dictionary of its own may hold tags that training has not used yet.
         if not any(map(complete.get, DICTIONARY_FLAGS)):
             raise SettingError(
-                f"--lang-pairs names {new[0]}, for which the model has no tag; use {', '.join(langs)}."
+                f"--lang-pairs names {new[0]}, for which the model has no tag; "
+                f"use {listed(langs, new[0])}, or add it with `fairseq-moe extend`."
             )
         tags["langs"] = langs + new
     return changes | tags
@@ -51,15 +54,16 @@ def for_decoding(flags: Flags, checkpoint: Checkpoint, needs_pair: bool) -> Flag
     """The changes to a task's `flags` for running a checkpoint as it was trained."""
     languages, changes = checkpoint.card.languages, {}
     source, target = flags.get("source_lang"), flags.get("target_lang")
-    if _task_name(flags) != MULTILINGUAL:
-        if languages.tags:
+    if task_name(flags) != MULTILINGUAL:
+        changes = _mbart_languages(flags, languages)
+        if languages.tags and not changes:
             raise SettingError(f"the model was trained with --task {MULTILINGUAL}; drop --task.")
         if not (source or target):
             source, target = _trained_pair(flags, languages).values() or _pair_of_the_data(flags)
     elif languages.tags:
         changes = _files(flags, checkpoint)
         changes |= _tags(flags | changes, languages)[0]  # The model refuses tags that conflict.
-    if languages.pairs and (source or target or needs_pair):
+    if languages.are_known and (source or target or needs_pair):
         changes["source_lang"], changes["target_lang"] = languages.direction(source, target)
     return changes
 
@@ -73,9 +77,9 @@ def for_own_dictionaries(flags: Flags, card: Card) -> Flags:
             f"the checkpoint does not hold its dictionaries, and nor does {flags.get('data')}; "
             "give the data folder that it was trained on."
         )
-    if not card.languages.pairs:  # Tasks of one language, such as language_modeling.
+    if not card.languages.are_known:  # Tasks of one language, such as language_modeling.
         return {"data": str(_folder(card, "dict.txt"))}
-    if card.languages.tags is None:
+    if task_name(flags) != MULTILINGUAL:
         names = (f"dict.{flags[f'{side}_lang']}.txt" for side in ("source", "target"))
         return {"data": str(_folder(card, *names))}
     folder = _folder(card, "source", "target")
@@ -89,10 +93,6 @@ def _folder(card: Card, *dictionary_names: str) -> Path:
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     card.write_folder(folder, *dictionary_names)
     return folder
-
-
-def _task_name(flags: Flags) -> str | None:
-    return flags.get("task") or flags.get("_name")
 
 
 def _has_dictionaries(flags: Flags) -> bool:
@@ -114,6 +114,14 @@ def _trained_pair(flags: Flags, languages: Languages) -> Flags:
     return {"source_lang": source, "target_lang": target}
 
 
+def _mbart_languages(flags: Flags, languages: Languages) -> Flags:
+    """For mBART's own task, if the model has its tags."""
+    tags = languages.tags
+    if task_name(flags) not in MBART_TASKS or not tags or tags != Tags.of_mbart(tags.langs or ()):
+        return {}
+    return {"langs": flags.get("langs") or ",".join(tags.langs or ())}
+
+
 def _files(flags: Flags, checkpoint: Checkpoint) -> Flags:
     """The files that the checkpoint's task read, where `flags` name none in their place."""
     found, tags = (
@@ -132,7 +140,7 @@ def _files(flags: Flags, checkpoint: Checkpoint) -> Flags:
 def _tags(flags: Flags, languages: Languages) -> tuple[Flags, dict[str, tuple[Any, Any]]]:
     """The unsaid flags with the model's values, and each said one that differs: said, saved."""
     assert languages.tags
-    changes, conflicts = {"lang_pairs": flags.get("lang_pairs") or ",".join(languages.pairs)}, {}
+    changes, conflicts = {"lang_pairs": flags.get("lang_pairs") or languages.some_pairs}, {}
     said, unsaid = asdict(Tags.of(flags, ())), asdict(Tags(()))
     for name, saved in asdict(languages.tags).items():
         if said[name] == unsaid[name]:

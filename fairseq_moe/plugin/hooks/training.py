@@ -37,6 +37,11 @@ def _check_before_training(
         model.refuse_decoding_precision()
         if model.config.compile:
             _check_compiling(cfg, model)
+        if (
+            model.flags["moe_train_only"]
+            and cfg.distributed_training.ddp_backend == "fully_sharded"
+        ):
+            raise SettingError("--moe-train-only does not work with fully_sharded; drop one.")
     if cfg.checkpoint.best_checkpoint_metric.startswith("bleu") and is_ours(model):
         cfg.checkpoint.maximize_best_checkpoint_metric = True  # Nobody wants the worst.
     if groups_of(model):
