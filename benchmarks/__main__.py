@@ -8,6 +8,7 @@ from benchmarks import (
     decoding,
     engines,
     interfaces,
+    large,
     layer,
     methods,
     operations,
@@ -34,6 +35,7 @@ PARTS = (
     "parallel",
     "interfaces",
     "tools",
+    "large",
     "text",
 )
 
@@ -86,6 +88,8 @@ def main() -> None:
         interfaces.run()
     if "tools" in args.only:
         tools.run()
+    if "large" in args.only:
+        large.run()
     if "text" in args.only and args.model:
         text_commands.run(args.model, args.testpref)
 

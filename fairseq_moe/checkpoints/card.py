@@ -13,7 +13,8 @@ from fairseq_moe.text.pieces import PIECES_FILE, Tokeniser
 # In a checkpoint's "task_state", which fairseq saves, and hands to the task before it builds a model.
 KEY = "fairseq_moe"
 FORMAT = 3
-ALL_TARGETS = "all targets"
+ALL_TARGETS = "all-targets"
+OTHER_PIECES = "pieces-for-"
 UNKNOWN_RUN = "some run"
 """How the lineage starts for a checkpoint that was saved with none."""
 
@@ -39,6 +40,10 @@ class Card:
     def require_fitting_tokeniser(self, subject: object) -> None:
         """Another one would turn words into <unk>. A dictionary may add some rare characters."""
         if self.tokeniser is None:
+            return
+        if ALL_TARGETS in dict(
+            self.other_tokenisers
+        ):  # Marian's has many words that are no pieces.
             return
         pieces = set(self.tokeniser.pieces).union(*(own.pieces for _, own in self.other_tokenisers))
         for symbols in self.dictionaries or ():
@@ -78,3 +83,13 @@ class Card:
             write_dictionary(symbols, folder / name)
         if self.tokeniser:
             (folder / PIECES_FILE).write_bytes(self.tokeniser.model)
+        for name, own in self.other_tokenisers:
+            (folder / f"{OTHER_PIECES}{name}.model").write_bytes(own.model)
+
+    def with_tokenisers_of(self, folder: Path) -> "Card":
+        """The reverse of `write_folder`, for a card that has none."""
+        if self.tokeniser:
+            return self
+        paths = sorted(folder.glob(f"{OTHER_PIECES}*.model"))
+        others = ((path.stem.removeprefix(OTHER_PIECES), Tokeniser.read(path)) for path in paths)
+        return replace(self, tokeniser=Tokeniser.of_folder(folder), other_tokenisers=tuple(others))

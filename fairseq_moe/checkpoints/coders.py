@@ -6,7 +6,6 @@ from fairseq_moe.checkpoints.file import Checkpoint
 from fairseq_moe.errors import InputError
 from fairseq_moe.text.coding import Coder
 from fairseq_moe.text.dictionaries import Dictionaries
-from fairseq_moe.text.pieces import Tokeniser
 
 
 class Coders:
@@ -25,7 +24,6 @@ class Coders:
                 "`fairseq-moe pack --data`, or use fairseq-interactive with your own --bpe."
             )
         self._card.require_fitting_tokeniser(path)
-        self.tokeniser: Tokeniser = self._card.tokeniser
         self.dictionaries: Dictionaries = self._card.dictionaries
         tags, symbols = self._card.languages.tags, self.dictionaries
         self._coder = cache(lambda tokeniser, side: Coder(tokeniser, symbols[side], tags))

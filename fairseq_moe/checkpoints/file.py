@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fairseq_moe.checkpoints.card import KEY, Card
 from fairseq_moe.checkpoints.migrations import card_of, settings_of
-from fairseq_moe.checkpoints.reading import read_state
+from fairseq_moe.checkpoints.precision import is_int8, stored_in
+from fairseq_moe.checkpoints.reading import read_state, read_tensors
 from fairseq_moe.errors import InputError
 
 Weights = dict[str, Tensor]
@@ -62,8 +63,9 @@ class Checkpoint:
         copies = [source, OUTPUT] if flags.get("share_all_embeddings") else copies
         return self.weights | {key: self.weights[target] for key in copies if key in self.weights}
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, precision: str | None = None) -> None:
         """With no optimiser state, so training goes on from it by --finetune-from-model."""
+        weights = self.tied_weights()
         history = {
             "criterion_name": "",
             "optimizer_name": "",
@@ -73,13 +75,18 @@ class Checkpoint:
         state = {
             "args": self.args,
             "cfg": self.cfg,
-            "model": self.tied_weights(),
+            "model": stored_in(weights, precision, path.parent) if precision else weights,
             "optimizer_history": [history],
             "task_state": {KEY: self.card.to_plain()},
             "extra_state": {"train_iterator": {"version": 2, "epoch": 1, "iterations_in_epoch": 0}},
         }
         with path.open("wb") as file:  # So that a full disk raises an OSError.
             torch.save(state, file)
+
+
+def int8_if_it_is(path: Path) -> str | None:
+    """The `precision` that writes its matrices as they are stored."""
+    return "int8" if is_int8(read_tensors(path)["model"]) else None
 
 
 def shapes(weights: Weights) -> dict[str, tuple[int, ...]]:

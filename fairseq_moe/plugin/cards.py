@@ -26,6 +26,13 @@ def data_folders(flags: dict[str, Any]) -> list[Path]:
     return [Path(path) for path in utils.split_paths(str(flags.get("data") or "")) if path]
 
 
+def pairs_in(*folders: Path) -> list[str]:
+    """Like "en-de", of their binarised files."""
+    return sorted(
+        {path.name.split(".")[1] for each in folders for path in each.glob("*.*-*.*.idx")}
+    )
+
+
 def tokeniser_for(card: Card | None, flags: dict[str, Any]) -> Tokeniser | None:
     """The model's own or, for one that has none, that of the data."""
     found = map(Tokeniser.of_folder, data_folders(flags)[:1])
@@ -80,7 +87,9 @@ def described_by(task: Any, card: Card) -> Card:
     require_fit(card, task)
     flags = flags_of(task)
     _require_one_dictionary(data_folders(flags))
-    return replace(card, dictionaries=_dictionaries(task), tokeniser=tokeniser_for(card, flags))
+    for folder in data_folders(flags)[:1]:
+        card = card.with_tokenisers_of(folder)
+    return replace(card, dictionaries=_dictionaries(task))
 
 
 def trained_on(task: Any, card: Card) -> Card:

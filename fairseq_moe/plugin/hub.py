@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 from typing import Any, cast
 
@@ -78,13 +79,9 @@ class Hub(GeneratorHubInterface):
             return self.sample([sentences], beam, verbose, **options)[0]
         sentences = list(sentences)
         own = isinstance(self.bpe, OwnPieces)
-        if own and self.card.other_tokenisers:
-            source = options.get("source_lang") or flags_of(self.task)["source_lang"]
-            source = self.languages.direction(
-                source, options.get("target_lang") or flags_of(self.task)["target_lang"]
-            )[0]
-            self.bpe.tokeniser = self.card.tokeniser_of(source)
-        results = self.generate(list(map(self.encode, sentences)), beam, verbose, **options)
+        with self._reading(options.get("source_lang"), options.get("target_lang")):
+            tokens = list(map(self.encode, sentences))
+        results = self.generate(tokens, beam, verbose, **options)
         return [
             (self.string if own and self.bpe.tokeniser.is_in_pieces(line) else self.decode)(
                 hypotheses[0]["tokens"]
@@ -145,6 +142,19 @@ class Hub(GeneratorHubInterface):
                     "split it, or pass skip_invalid_size_inputs=True."
                 )
         return [index for index, tokens in enumerate(sentences) if len(tokens) <= limit]
+
+    @contextmanager
+    def _reading(self, source: str | None, target: str | None) -> Iterator[None]:
+        """Meanwhile, it has the source language's own tokeniser."""
+        usual, flags = self.bpe, flags_of(self.task)
+        if isinstance(usual, OwnPieces) and self.card.other_tokenisers:
+            pair = source or flags["source_lang"], target or flags["target_lang"]
+            self.bpe = copy(usual)
+            self.bpe.tokeniser = self.card.tokeniser_of(self.languages.direction(*pair)[0])
+        try:
+            yield
+        finally:
+            self.bpe = usual
 
     @contextmanager
     def _direction(self, source: str | None, target: str | None) -> Iterator[None]:

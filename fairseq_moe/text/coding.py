@@ -32,8 +32,16 @@ class Coder:
 
     def encode(self, lines: list[str]) -> list[list[int]]:
         """With no end of the sentence."""
-        own = self._id_of_piece
-        return [[own[piece] for piece in line] for line in self.tokeniser.encode(lines)]
+        own, unknown = self._id_of_piece, self.tokeniser.processor.unk_id()
+        return [
+            self._by_text(line) if unknown in pieces else [own[piece] for piece in pieces]
+            for line, pieces in zip(lines, self.tokeniser.encode(lines), strict=True)
+        ]
+
+    def _by_text(self, line: str) -> list[int]:
+        """The dictionary may have characters that the tokeniser lacks."""
+        pieces = self.tokeniser.encode([line], out_type=str)[0]
+        return [self.ids.get(piece, UNK) for piece in pieces]
 
     def decode(self, ids: list[int]) -> str:
         words = (self.symbols[index] for index in ids if index not in self._markers)

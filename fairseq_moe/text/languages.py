@@ -154,6 +154,10 @@ class Languages:
             return respelt
         if self.tags is None and PLACEHOLDERS & {language, *choices}:
             return language
+        if self.tags and language in (self.tags.langs or ()):
+            raise SettingError(
+                f"the model has not learnt to write {language}; --{side}-lang can be {listed(choices)}."
+            )
         raise SettingError(
             f"the model has no {side} language {language}; --{side}-lang can be {listed(choices, language)}."
         )

@@ -9,7 +9,7 @@ from fairseq_moe.checkpoints.fork import read_fork
 from fairseq_moe.checkpoints.hugging_face import reading, tokenizers, vocabulary
 from fairseq_moe.checkpoints.hugging_face.writing import write_model
 from fairseq_moe.checkpoints.words import in_fairseq_order
-from fairseq_moe.errors import InputError
+from fairseq_moe.errors import InputError, in_one_line
 from fairseq_moe.flags.declared import Flags
 from fairseq_moe.text.languages import listed
 from fairseq_moe.tools.inputs import inputs_of
@@ -29,7 +29,13 @@ def import_model(source: Path, output: Path, force: bool = False, data: Path | N
     shards = source.iterdir() if source.is_dir() else source.parent.glob("*-rank-*.pt")
     with new_output(output, force, *shards, *inputs_of([source], data)) as draft:
         if source.is_dir():
-            model, flags = _read_folder(source, draft.parent, data is not None)
+            try:
+                model, flags = _read_folder(source, draft.parent, data is not None)
+            except (KeyError, TypeError, AttributeError) as error:
+                cause = in_one_line(error)
+                raise InputError(
+                    f"{source} has a JSON file of the wrong form ({cause})."
+                ) from error
         else:
             model, flags = read_fork(source, draft.parent)
             flags = stock_flags(model) | flags
@@ -43,9 +49,9 @@ def _read_folder(folder: Path, scratch: Path, has_data: bool) -> tuple[Checkpoin
     config = reading.read_config(folder)
     flags, has_tokeniser = reading.flags_of(config), vocabulary.has_tokeniser(folder, config)
     if not has_tokeniser and (flags["moe_marian"] or not has_data):
+        other_way = ", or give --data a folder whose dictionary has the model's order"
         raise InputError(
-            f"{folder} has no SentencePiece tokeniser; add its files, or give --data a folder "
-            "whose dictionary has the model's order."
+            f"{folder} has no SentencePiece tokeniser; add its files{other_way * (not flags['moe_marian'])}."
         )
     model = Checkpoint(reading.read_weights(folder, config), {}, path=folder)
     if has_tokeniser:

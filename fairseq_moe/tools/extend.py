@@ -6,7 +6,7 @@ from pathlib import Path
 from fairseq_moe.checkpoints.card import Card
 from fairseq_moe.checkpoints.coders import Coders
 from fairseq_moe.checkpoints.data_paths import FILE_FLAGS
-from fairseq_moe.checkpoints.file import Checkpoint
+from fairseq_moe.checkpoints.file import Checkpoint, int8_if_it_is
 from fairseq_moe.checkpoints.words import Relatives, add_words
 from fairseq_moe.errors import SettingError
 from fairseq_moe.text.coding import UNK, Coder
@@ -38,7 +38,7 @@ def extend(
     texts = {name: files_in(name, trainpref) for name in names if trainpref}
     inputs = [path for paths in texts.values() for path in paths]
     with new_output(output, force, *inputs, *inputs_of([checkpoint], None)) as draft:
-        model = Checkpoint.read(checkpoint)
+        model = Checkpoint.read(checkpoint, widen_experts=False)
         coders, card = Coders(model), model.card
         _require_new(card, names, bool(texts), like)
         size = PIECES if vocab_size is None else vocab_size
@@ -54,7 +54,7 @@ def extend(
         add_words(model, new)
         model.card = _with_languages(model.card, names, learnt).edited(f"extended with {names}")
         _forget_the_old_vocabulary(model)
-        model.write(draft)
+        model.write(draft, int8_if_it_is(checkpoint))
     print(f"{output}: {len(coders.dictionaries.target):,} words, and {len(new[1]):,} new ones")
 
 

@@ -12,7 +12,7 @@ from fairseq_moe.checkpoints.data_paths import trained_folder
 from fairseq_moe.checkpoints.file import Checkpoint
 from fairseq_moe.checkpoints.fitting import require_vocabulary_size
 from fairseq_moe.errors import InputError
-from fairseq_moe.plugin.cards import described_by, flags_of, require_fit
+from fairseq_moe.plugin.cards import described_by, flags_of, pairs_in, require_fit
 from fairseq_moe.text.languages import Languages
 from fairseq_moe.tools.model_settings import default_arguments
 
@@ -21,8 +21,7 @@ def language_pairs(checkpoint: Checkpoint, data: Path) -> list[str]:
     """Those that it was trained on or, for a model that names none, those of the data."""
     if not checkpoint.has_encoder:
         return ["text"]
-    found = sorted({path.name.split(".")[1] for path in data.glob("*.*-*.*.idx")})
-    return list(checkpoint.card.languages.pairs) or found
+    return list(checkpoint.card.languages.pairs) or pairs_in(data)
 
 
 def open_task(checkpoint: Checkpoint, data: Path, pair: str | None = None) -> Any:

@@ -3,9 +3,7 @@
 from pathlib import Path, PurePath
 
 from fairseq_moe.checkpoints.data_paths import FILE_FLAGS
-from fairseq_moe.checkpoints.file import Checkpoint
-from fairseq_moe.checkpoints.precision import is_int8, stored_in
-from fairseq_moe.checkpoints.reading import read_tensors
+from fairseq_moe.checkpoints.file import Checkpoint, int8_if_it_is
 from fairseq_moe.errors import InputError
 from fairseq_moe.tools.inputs import inputs_of
 from fairseq_moe.tools.inspection import complete_card
@@ -30,11 +28,7 @@ def pack(
         source.card.require_fitting_tokeniser(data or checkpoint)
         packed = as_moe_checkpoint(source, flags, checkpoint)
         _forget_paths(packed)
-        if precision := precision or (
-            "int8" if is_int8(read_tensors(checkpoint)["model"]) else None
-        ):
-            packed.weights = stored_in(packed.tied_weights(), precision, draft.parent)
-        packed.write(draft)
+        packed.write(draft, precision or int8_if_it_is(checkpoint))
     sizes = (f"{path.stat().st_size / 1e6:,.1f} MB" for path in (output, checkpoint))
     print("{}: {}, from {}".format(output, *sizes))
 

@@ -12,6 +12,7 @@ import torch
 from fairseq.data.indexed_dataset import make_builder
 from tqdm import tqdm
 
+from fairseq_moe.checkpoints.card import OTHER_PIECES, Card
 from fairseq_moe.checkpoints.coders import Coders
 from fairseq_moe.checkpoints.file import EMBEDDINGS, Checkpoint
 from fairseq_moe.errors import SettingError
@@ -19,7 +20,7 @@ from fairseq_moe.text.coding import EOS, Coder
 from fairseq_moe.text.dictionaries import Symbols, write_dictionary
 from fairseq_moe.text.languages import Pair, listed
 from fairseq_moe.text.parallel import ParallelText, balanced_lines, count_lines
-from fairseq_moe.text.pieces import PIECES_FILE, Tokeniser
+from fairseq_moe.text.pieces import Tokeniser
 from fairseq_moe.tools.output import new_output
 
 VOCABULARY_SIZE = 8000
@@ -68,14 +69,15 @@ def prepare(
         for pair in pairs
     }
     inputs = [path for text in texts.values() for path in (text.source, text.target, model) if path]
-    with new_output(destdir, force, *inputs, folder_of=("*.idx", "dict.*.txt")) as draft:
+    with new_output(
+        destdir, force, *inputs, folder_of=("*.idx", "dict.*.txt", f"{OTHER_PIECES}*")
+    ) as draft:
         training = {pair: text for (split, pair), text in texts.items() if split == "train"}
         coders = coders or _learn(
             training, count, VOCABULARY_SIZE if vocab_size is None else vocab_size
         )
         first = coders[pairs[0]][0]
-        tokeniser = Coders(lender).tokeniser if lender else first.tokeniser
-        (draft / PIECES_FILE).write_bytes(tokeniser.model)
+        (lender.card if lender else Card(tokeniser=first.tokeniser)).write_folder(draft)
         for language, symbols in _dictionaries(coders).items():
             write_dictionary(symbols, draft / f"dict.{language}.txt")
         longest = _binarise_all(texts, coders, draft)

@@ -8,6 +8,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from fairseq_moe.checkpoints.edits import keep_experts, undo_renormalisation
+from fairseq_moe.checkpoints.file import int8_if_it_is
 from fairseq_moe.checkpoints.loading import config_of
 from fairseq_moe.checkpoints.selection import TokenSample
 from fairseq_moe.errors import InputError, SettingError
@@ -32,6 +33,8 @@ def prune(
     """Keep, in each layer, the experts that best preserve its outputs on binarised or raw text."""
     if (data is None) == (validpref is None):
         raise SettingError("give either --data, a binarised folder, or --validpref, raw files.")
+    if validpref and subset != "valid":
+        raise SettingError("--subset names a part of --data; drop it.")
     texts = Path(validpref).parent.glob(f"{escape(Path(validpref).name)}.*") if validpref else ()
     with new_output(output, force, *texts, *inputs_of([checkpoint], data)) as draft:
         model = read_moe(checkpoint)
@@ -61,7 +64,7 @@ def prune(
                 mass = record.routing.probabilities[0].cpu()[kept].sum().item()
                 undo_renormalisation(model.weights, name, mass, moe.top_k)
         model.settings()["moe_expert_count"] = keep
-        model.write(draft)
+        model.write(draft, int8_if_it_is(checkpoint))
 
 
 def _require_prunable(moe: MoEConfig, keep: int) -> None:

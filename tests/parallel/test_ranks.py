@@ -248,3 +248,13 @@ def test_bf16_runs_agree_however_the_update_is_split(data, tmp_path, seed):
 
     four, two = losses(4, 2), losses(2, 1)
     assert four == pytest.approx(two, rel=0.03)
+
+
+def test_frozen_sharded_experts_are_saved_and_loaded_whole(data, tmp_path, trained):
+    flags = (
+        f"{SHARDED} --finetune-from-model {trained} --moe-train-only routers --disable-validation"
+    )
+    train_ranks(data, tmp_path, 2, f"{flags} --max-update 2")
+    before, after = torch.load(trained)["model"], load(tmp_path)[0]
+    moved = {key for key in before if not torch.equal(before[key], after[key])}
+    assert moved == {key for key in before if ".router." in key}

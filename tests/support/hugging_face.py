@@ -1,6 +1,7 @@
 """Small folders of each kind, made by transformers' own classes and tokenizers."""
 
 import json
+import math
 import random
 
 import sentencepiece
@@ -11,7 +12,8 @@ from fairseq_moe.cli.grammar import corpus
 
 PAIRS = sorted(corpus({"train": 400})["train"], key=lambda pair: len(pair.german) > 40)
 ENGLISH, GERMAN = [pair.english for pair in PAIRS], [pair.german for pair in PAIRS]
-LINES = [*ENGLISH[:4], "Ｗide  ﬁsh\u00a0and\tcafe\u0301 ☃☃ dogs."]  # noqa: RUF001
+LINES = [*ENGLISH[:4], "Ｗide  ﬁsh\u00a0and\tcafe\u0301 ☃☃ läuft."]  # noqa: RUF001
+RUNS = [letter * 2 for letter in "αβγδεζηθ"]  # As in OPUS, words that are no pieces.
 LONGEST = 64
 SIZES = {
     f"{side}_{key}": value
@@ -51,7 +53,9 @@ def _tokenizer(kind, scratch):
     if kind.startswith("marian"):
         pieces = sorted({*learn(one, ENGLISH, "unigram"), *learn(other, GERMAN, "unigram")})
         tags = [">>fra<<", ">>deu<<"] * (kind == "marian-multi")
-        tokens = vocabulary(words, ["</s>", "<unk>", *pieces[:9], *tags, *pieces[9:], "<pad>"])
+        tokens = vocabulary(
+            words, ["</s>", "<unk>", *pieces[:9], *tags, *pieces[9:], *RUNS, "<pad>"]
+        )
         return hf.MarianTokenizer(str(one), str(other), tokens, None, "en", "de")
     pieces = learn(one, ENGLISH + GERMAN, "unigram" if "mbart" in kind else "bpe")
     if kind == "m2m":
@@ -115,3 +119,17 @@ def greedy(kind, model, tokenizer, lines=LINES):
             tokenizer.decode(ids[1 + ("forced_bos_token_id" in more) :], **plainly).strip()
         )
     return found
+
+
+@torch.no_grad()
+def bits_for_each_word(kind, model, tokenizer, sources, targets):
+    losses = []
+    for source, target in zip(sources, targets, strict=True):
+        given, more = inputs(kind, tokenizer, source)
+        tokenizer.tgt_lang = KINDS[kind][1]
+        words = tokenizer(text_target=target, add_special_tokens=False).input_ids
+        start = list(more.values()) or [tokenizer.pad_token_id]
+        ids = torch.tensor([*start, *words, tokenizer.eos_token_id])
+        logits = model(**given, decoder_input_ids=ids[None, :-1]).logits[0]
+        losses.append(torch.nn.functional.cross_entropy(logits, ids[1:], reduction="none"))
+    return torch.cat(losses).mean().item() / math.log(2)

@@ -61,7 +61,9 @@ def test_it_learns_the_language_with_most_weights_frozen(folder, tmp_path):
         f"{flags} --moe-train-only experts,routers,embeddings --max-update 40",
         "",
     )
-    first, *_, last = train(folder / "bin", tmp_path, f"{FINE_TUNE} --max-update 200", "").series()
+    first, *_, last = train(
+        folder / "bin", tmp_path, f"{FINE_TUNE} --max-update 160 --reset-optimizer", ""
+    ).series()
     path = tmp_path / "checkpoint_last.pt"
     before, after = (Checkpoint.read(each).weights for each in (folder / "model.pt", path))
     moved = {key for key in before if not torch.equal(before[key], after[key])}
@@ -132,3 +134,26 @@ def test_a_new_language_keeps_its_own_pieces_through_export(prepared, folder, tm
     (ids,) = Translator(tmp_path / "model.pt").coders.of("ru", "de")[0].encode([line])
     assert hf.AutoTokenizer.from_pretrained(tmp_path / "out/ru")(line).input_ids == [*ids, 2]
     assert len(ids) < len(line) / 2 and len({card.other_tokenisers for card in cards}) == 1
+    text = "Zoo " + line
+    (ids,) = Translator(tmp_path / "model.pt").coders.of("ru", "de")[0].encode([text])
+    assert hf.AutoTokenizer.from_pretrained(tmp_path / "out/ru")(text).input_ids == [*ids, 2]
+    flags = f"export {tmp_path}/checkpoint_last.pt --force --output"
+    assert "would not match" in refusal(flags, tmp_path / "out")
+
+
+def test_a_new_model_on_its_data_gets_its_tokenisers(folder, tmp_path):
+    task = "--task translation_multi_simple_epoch --lang-pairs ru-en --decoder-langtok"
+    train(
+        folder / "bin", tmp_path, f"{task} --max-update 1 --disable-validation --valid-subset train"
+    )
+    cards = (
+        Checkpoint.read(path).card
+        for path in (folder / "model.pt", tmp_path / "checkpoint_last.pt")
+    )
+    assert len({(card.tokeniser, card.other_tokenisers) for card in cards}) == 1
+
+
+def test_an_int8_file_stays_one(multilingual, tmp_path):
+    tool(f"pack {multilingual} --precision int8 --output small.pt", cwd=tmp_path)
+    tool("extend small.pt --languages ru --output more.pt", cwd=tmp_path)
+    assert (tmp_path / "more.pt").stat().st_size < 1.05 * (tmp_path / "small.pt").stat().st_size

@@ -99,18 +99,20 @@ def test_the_printed_command_fine_tunes_an_upcycled_model(imported, tmp_path, ki
     printed = tool(f"prepare --model moe.pt {flags} --destdir bin", cwd=tmp_path).output
     flags = f"-s {source} -t {target} --beam 1 --max-len-b 99 --remove-bpe sentencepiece"
     assert generate(tmp_path / "bin", tmp_path / "moe.pt", flags).texts == expected[:4]
+    flags = f"bin --user-dir {USER_DIR} --path moe.pt --max-tokens 999 --num-workers 0"
+    assert kind != "nllb" or "nll_loss" in run("validate", flags, cwd=tmp_path).output
     hub = MoETransformerModel.from_pretrained(str(tmp_path), "moe.pt")
     assert hub.translate(LINES[:4], 1, source_lang=source, target_lang=target) == expected[:4]
 
     command = printed.split("fairseq-train ")[1].split("\n\n")[0].replace("\\\n", "")
     assert "--arch" not in command
     command = command.replace('"$(fairseq-moe path)"', shlex.quote(str(USER_DIR)))
-    quickly = "--lr 0.01 --warmup-updates 20 --max-epoch 90 --dropout 0 --attention-dropout 0"
-    quickly += " --save-interval 90 --validate-interval 90 --num-workers 0"
-    run("train", f"{command} {quickly}", cwd=tmp_path)
-    tuned = tmp_path / "bin/checkpoints/checkpoint_best.pt"
-    # M2M-100 lacks a few of its pieces.
-    assert sum(map(str.__eq__, ours(tuned, kind, ENGLISH[:4]), GERMAN)) >= 4 - (kind == "m2m")
+    plainly = "--warmup-updates 1 --dropout 0 --attention-dropout 0 --max-epoch 3 --num-workers 0"
+    result = run("train", f"{command} {plainly} --log-format json --log-interval 1", cwd=tmp_path)
+    first, *_, last = result.series("nll_loss")
+    bits = folders.bits_for_each_word(kind, *imported(kind)[1:3], ENGLISH[:4], GERMAN[:4])
+    assert last < first == pytest.approx(bits, abs=2e-3)
+    assert ours(tmp_path / "bin/checkpoints/checkpoint_best.pt", kind)
 
 
 def run_example(output):
@@ -165,6 +167,8 @@ def changed(folder, name, **changes):
         ("nllb", lambda f: changed(f, "config.json", encoder_layers=3), "does not match"),
         ("m2m", lambda f: changed(f, "tokenizer_config.json", tokenizer_class="Own"), "has a Own"),
         ("m2m", lambda f: (f / "vocab.json").unlink(), "vocab.json is missing"),
+        ("nllb", lambda f: folders.learn(f / "sentencepiece.bpe.model", ["a b"], "bpe"), "own tok"),
+        ("nllb", lambda f: changed(f, "tokenizer_config.json", added_tokens_decoder=[1]), "form"),
         ("marian", lambda f: (f / "target.spm").unlink(), "target.spm is not a file"),
         ("mbart-50", lambda f: (f / "added_tokens.json").write_text('{"dog": 9999}'), "'dog'"),
     ],

@@ -83,6 +83,7 @@ FORMATS = {
 
 
 def read_json(path: Path, is_optional: bool = False) -> dict[str, Any]:
+    """null counts as unsaid."""
     if is_optional and not path.exists():
         return {}
     try:
@@ -91,7 +92,7 @@ def read_json(path: Path, is_optional: bool = False) -> dict[str, Any]:
         raise InputError(f"{path} is missing or is not JSON.") from error
     if not isinstance(content, dict):
         raise InputError(f"{path} is not a JSON object.")
-    return content
+    return {key: value for key, value in content.items() if value is not None}
 
 
 def write_json(content: Any, path: Path) -> None:

@@ -8,12 +8,14 @@ from sentencepiece import sentencepiece_model_pb2 as proto
 from fairseq_moe.text.coding import EOS, UNK
 from fairseq_moe.text.pieces import WORD_START, Tokeniser
 
+HIDDEN = "\t"  # No normalised text has it.
 NEVER = -1e9  # The score of a token that is no piece.
 
 
 def tokenizer_json(tokeniser: Tokeniser, ids: dict[str, int], special: list[str]) -> dict[str, Any]:
     model = proto.ModelProto.FromString(tokeniser.model)
     spaces = {"type": "Replace", "pattern": {"String": WORD_START}, "content": " "}
+    unhiding = {"type": "Replace", "pattern": {"String": HIDDEN}, "content": ""}
     stripping = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     first = "always" if model.normalizer_spec.add_dummy_prefix else "never"
@@ -28,7 +30,7 @@ def tokenizer_json(tokeniser: Tokeniser, ids: dict[str, int], special: list[str]
         "post_processor": _ending(),
         "decoder": {
             "type": "Sequence",
-            "decoders": [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}, stripping],
+            "decoders": [unhiding, spaces, {"type": "ByteFallback"}, {"type": "Fuse"}, stripping],
         },
     }
 
@@ -61,6 +63,11 @@ def _model(model: Any, ids: dict[str, int]) -> dict[str, Any]:
         for cut in range(1, len(piece))
         if piece[:cut] in scores and piece[cut:] in scores
     ]
+    if model.trainer_spec.byte_fallback:  # Another tokeniser's character must be spelt in bytes.
+        ids = {
+            token + HIDDEN * (len(token) == 1 and token not in scores): n
+            for token, n in ids.items()
+        }
     return {"type": "BPE", "vocab": ids, "merges": merges, "unk_token": "<unk>", "fuse_unk": True}
 
 

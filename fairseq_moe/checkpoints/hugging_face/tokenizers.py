@@ -13,7 +13,10 @@ from fairseq_moe.text.dictionaries import SPECIAL_SYMBOLS
 from fairseq_moe.text.languages import Tags
 from fairseq_moe.text.pieces import PIECES_FILE, Tokeniser
 
-FILES = "tokenizer*.json", "*.spm", PIECES_FILE
+FILES = "tokenizer*.json", "*.spm", "*/*.spm", PIECES_FILE
+SPECIAL_TOKENS = dict(
+    zip(("bos_token", "pad_token", "eos_token", "unk_token"), SPECIAL_SYMBOLS, strict=True)
+)
 
 
 def write_tokenizers(card: Card, folder: Path, longest: int) -> None:
@@ -26,28 +29,34 @@ def write_tokenizers(card: Card, folder: Path, longest: int) -> None:
     write_json(ids, folder / vocabulary.VOCABULARY)
     if card.tokeniser is None:
         return
-    write_json({"languages": asdict(card.languages), "words": words}, folder / vocabulary.LANGUAGES)
     others = dict(card.other_tokenisers)
-    sides = {folder: (card.tokeniser, others.pop(ALL_TARGETS, card.tokeniser))}
-    sides |= {folder / language: (own, own) for language, own in others.items()}
-    for place, (source, target) in sides.items():
-        place.mkdir(exist_ok=True)
+    files = {
+        name: vocabulary.TARGET_PIECES
+        if name == ALL_TARGETS
+        else f"{name}/{vocabulary.SOURCE_PIECES}"
+        for name in others
+    }
+    described = {"languages": asdict(card.languages), "tokenisers": files, "words": words}
+    write_json(described, folder / vocabulary.LANGUAGES)
+    sides = {"": (card.tokeniser, others.pop(ALL_TARGETS, card.tokeniser))}
+    for language, (source, target) in (
+        sides | {n: (own, own) for n, own in others.items()}
+    ).items():
+        (place := folder / language).mkdir(exist_ok=True)
         (place / vocabulary.SOURCE_PIECES).write_bytes(source.model)
-        if has_a_tokenizer(tags):
-            settings = _write_files(place, ids, tags, source, target) | {
-                **dict(
-                    zip(
-                        ("bos_token", "pad_token", "eos_token", "unk_token"),
-                        SPECIAL_SYMBOLS,
-                        strict=True,
-                    )
-                ),
-                "additional_special_tokens": list(theirs.values()),
-                "model_max_length": longest,
-                "model_input_names": ["input_ids", "attention_mask"],
-                "clean_up_tokenization_spaces": False,
-            }
-            write_json(settings, place / "tokenizer_config.json")
+        (place / vocabulary.TARGET_PIECES).write_bytes(target.model)
+        if not has_a_tokenizer(tags):
+            continue
+        settings = _write_files(place, ids, tags, source, target) | SPECIAL_TOKENS
+        if tags and language and "src_lang" in settings:
+            settings["src_lang"] = spelling(tags, language)
+        settings |= {
+            "additional_special_tokens": list(theirs.values()),
+            "model_max_length": longest,
+            "model_input_names": ["input_ids", "attention_mask"],
+            "clean_up_tokenization_spaces": False,
+        }
+        write_json(settings, place / "tokenizer_config.json")
 
 
 def has_a_tokenizer(tags: Tags | None) -> bool:
@@ -80,7 +89,6 @@ def _write_files(
         settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
     else:
         write_json(ids, folder / vocabulary.VOCABULARY)
-        (folder / vocabulary.TARGET_PIECES).write_bytes(target.model)
         return {"tokenizer_class": "MarianTokenizer"}
     special = sorted([*SPECIAL_SYMBOLS, *tag_tokens], key=ids.__getitem__)
     write_json(tokenizer_json(source, ids, special), folder / "tokenizer.json")
@@ -103,8 +111,13 @@ def example(card: Card, folder: Path) -> str:
         else:
             text = f"{target} {text}" if tags.encoder_langtok else text
             options = f", forced_bos_token_id={target_id}" * tags.decoder_langtok
+    reminders = "".join(
+        f"\n# To translate from {name}, give pipeline tokenizer={str(folder / name)!r}."
+        for name, _ in card.other_tokenisers
+        if name != ALL_TARGETS
+    )
     return (
         "from transformers import pipeline\n"
         f'translate = pipeline("translation", {str(folder)!r})\n'
-        f'print(translate("{text}"{options}))'
+        f'print(translate("{text}"{options})){reminders}'
     )

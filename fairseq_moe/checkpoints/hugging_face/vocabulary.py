@@ -31,6 +31,7 @@ BUILT_IN = {
     "NllbTokenizer": [],
     "MarianTokenizer": [],
 }
+MOST_SPARE_ROWS = 16
 NLLB_LAST = "<MINED_DATA>", "<MMT_BT_DATA>", "<SMT_BT_DATA>"
 CODE = re.compile(r"[a-z]{2,3}_[A-Z]\w+")
 TAG = re.compile(r"__(\w+)__|>>(\w+)<<")
@@ -48,29 +49,25 @@ def has_tokeniser(folder: Path, config: dict[str, Any]) -> bool:
 def read_card(folder: Path, config: dict[str, Any], rows: int) -> Card:
     """Its dictionaries are in the folder's order, for a model with so many embeddings."""
     tokeniser = Tokeniser.of_folder(folder) or Tokeniser.read(folder / SOURCE_PIECES)
-    settings = read_json(folder / "special_tokens_map.json", is_optional=True)
-    own = read_json(folder / "tokenizer_config.json", is_optional=True)
-    settings |= {key: value for key, value in own.items() if value}
     if exported := read_json(folder / LANGUAGES, is_optional=True):
-        tokens, languages = (
-            dict(enumerate(exported["words"])),
-            Languages.from_plain(exported["languages"]),
-        )
+        tokens = dict(enumerate(exported["words"]))
+        languages, files = Languages.from_plain(exported["languages"]), exported["tokenisers"]
     else:
+        settings = read_json(folder / "special_tokens_map.json", is_optional=True)
+        own = read_json(folder / "tokenizer_config.json", is_optional=True)
+        settings |= {key: value for key, value in own.items() if value}
         kind = _kind(folder, config, settings, rows - len(tokeniser.pieces))
         tokens, languages = _published(folder, kind, settings, tokeniser)
-
+        files = {ALL_TARGETS: TARGET_PIECES} if kind == "MarianTokenizer" else {}
+    for file in files.values():
+        require_file(folder / file)
     symbols = _symbols(folder, tokens, languages.tags, rows)
-    files = {
-        path.parent.name: path for path in sorted(folder.glob(f"*/{SOURCE_PIECES}")) if exported
-    }
-    files[ALL_TARGETS] = folder / TARGET_PIECES
-    others = ((name, Tokeniser.read(path)) for name, path in files.items() if path.is_file())
+    others = tuple((name, Tokeniser.read(folder / file)) for name, file in files.items())
     return Card(
         languages=languages,
         dictionaries=Dictionaries(symbols, symbols),
         tokeniser=tokeniser,
-        other_tokenisers=tuple(pair for pair in others if pair[1] != tokeniser),
+        other_tokenisers=others,
     )
 
 
@@ -105,7 +102,6 @@ def _published(
                 f"the tokeniser of {folder} has the added word {token!r}, which no piece spells."
             )
     if kind == "MarianTokenizer":
-        require_file(folder / TARGET_PIECES)
         return tokens | added, _marian_languages(tokens | added, settings)
     if not (langs := tuple(filter(None, (names[index] for index in sorted(names))))):
         raise InputError(f"{folder} does not name its languages; add its tokenizer.json.")
@@ -165,8 +161,13 @@ def spelling(tags: Tags, language: str) -> str:
 
 
 def _symbols(folder: Path, tokens: Tokens, tags: Tags | None, rows: int) -> tuple[str, ...]:
-    if max(index for index, token in tokens.items() if token != "<mask>") >= rows:
-        raise InputError(f"the tokeniser of {folder} has more words than its model's {rows:,}.")
+    last = max(index for index, token in tokens.items() if token != "<mask>")
+    is_filled = rows - last <= MOST_SPARE_ROWS or rows % 64 == 0
+    if last >= rows or len(tokens) <= last or not is_filled:
+        raise InputError(
+            f"the tokeniser of {folder} has {len(tokens):,} words, and its model {rows:,}; "
+            "use the model's own tokeniser."
+        )
     ours = {spelling(tags, name): tags.symbol(name) for name in tags.langs or ()} if tags else {}
     # A dictionary file cannot hold a line break, and no normalised text has one.
     named = {

@@ -2,6 +2,7 @@
 
 import logging
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 from fairseq_moe.checkpoints.file import Checkpoint
@@ -48,20 +49,28 @@ def saved_flags(settings: Any, family: Family) -> Flags:
     return {key: flags[key] for key in flags.keys() & family.keys - OF_THE_RUN}
 
 
-def inherit(said: Flags, family: Family, checkpoint: Checkpoint, resumes: bool) -> Flags:
-    """The model flags of a run that starts from `checkpoint`, and perhaps `resumes` its optimiser."""
+def inherit(said: Flags, family: Family, checkpoint: Checkpoint, start: Any) -> Flags:
+    """The model flags of a run that starts from `checkpoint`. `start` has fairseq's flags for that."""
     path = checkpoint.path
     if family is not family_of(checkpoint):
         raise SettingError(f"{path} needs --arch {family_of(checkpoint).name}, not {family.name}.")
     saved = saved_flags(Namespace(**with_its_own_defaults(checkpoint)), family)
-    trained = said.get("moe_train_only", saved.get("moe_train_only") if resumes else None)
-    if resumes and trained_parts(trained) != trained_parts(saved.get("moe_train_only")):
-        raise SettingError(
-            f"--moe-train-only {trained} does not fit the optimiser of {path}; add --reset-optimizer."
-        )
-    saved["moe_train_only"] = trained
+    saved["moe_train_only"] = _trained_only(said, saved.get("moe_train_only"), path, start)
     logger.info("model flags that were not given come from %s", path)
     return change(saved, _without_finished_pruning(said, saved), family, path)
+
+
+def _trained_only(said: Flags, saved: Any, path: Path | None, start: Any) -> Any:
+    """A resumed run keeps its frozen weights, and a new one chooses its own."""
+    is_new = start.finetune_from_model and Path(start.finetune_from_model) == path
+    parts = said.get("moe_train_only", None if is_new else saved)
+    if trained_parts(parts) != trained_parts(saved):
+        if not (is_new or start.reset_optimizer):
+            raise SettingError(
+                f"--moe-train-only {parts} does not fit the optimiser of {path}; add --reset-optimizer."
+            )
+        logger.info("--moe-train-only changes from %s to %s", saved, parts)
+    return parts
 
 
 def change(saved: Flags, said: Flags, family: Family, subject: object) -> Flags:

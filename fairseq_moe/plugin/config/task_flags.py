@@ -16,7 +16,7 @@ from fairseq_moe.checkpoints.data_paths import DICTIONARY_FLAGS, named_files
 from fairseq_moe.checkpoints.file import Checkpoint
 from fairseq_moe.errors import InputError, SettingError, flag
 from fairseq_moe.flags.declared import Flags
-from fairseq_moe.plugin.cards import data_folders
+from fairseq_moe.plugin.cards import data_folders, pairs_in
 from fairseq_moe.text.languages import MBART_TASKS, Languages, Tags, listed, task_name
 
 MULTILINGUAL = "translation_multi_simple_epoch"
@@ -62,6 +62,8 @@ def for_decoding(flags: Flags, checkpoint: Checkpoint, needs_pair: bool) -> Flag
             source, target = _trained_pair(flags, languages).values() or _pair_of_the_data(flags)
     elif languages.tags:
         changes = _files(flags, checkpoint)
+        if not (languages.pairs or flags.get("lang_pairs") or source or target):
+            changes["lang_pairs"] = ",".join(pairs_in(*data_folders(flags)[:1]))
         changes |= _tags(flags | changes, languages)[0]  # The model refuses tags that conflict.
     if languages.are_known and (source or target or needs_pair):
         changes["source_lang"], changes["target_lang"] = languages.direction(source, target)

@@ -62,11 +62,7 @@ def _complete_the_flags(
     family = family or family_of(checkpoint)
     if "context_window" in known and "encoder" in family.sides:
         raise SettingError(f"{path} is no language model; score it with fairseq-validate.")
-    model = (
-        inherit(family.said_flags(words), family, checkpoint, _resumes(peeked, path))
-        if training
-        else {}
-    )
+    model = inherit(family.said_flags(words), family, checkpoint, peeked) if training else {}
     defaults = model | _defaults(checkpoint, training)
 
     def set_defaults(parser: ArgumentParser) -> None:
@@ -102,9 +98,7 @@ def _complete_a_recipe(setup: Function, cfg: Any, **kwargs: Any) -> Any:
     path = _start_of_training(root.checkpoint)
     family = _family_of_arch(model.get("_name"))
     if family and (checkpoint := _read_if_ours(path, model._name)):
-        store(
-            model, inherit(flat_flags(model), family, checkpoint, _resumes(root.checkpoint, path))
-        )
+        store(model, inherit(flat_flags(model), family, checkpoint, root.checkpoint))
         flags: Any = OmegaConf.to_container(cfg, resolve=True)
         with open_dict(cfg):
             cfg.update(task_flags.for_training(flags, checkpoint))
@@ -135,10 +129,6 @@ def _start_of_training(settings: Any) -> str | None:
     paths = [named.removesuffix(".pt") + suffix for suffix in suffixes] + [named] * (not resuming)
     paths += [settings.continue_once, settings.finetune_from_model] * resuming
     return next((path for path in paths if path and Path(path).is_file()), None)
-
-
-def _resumes(settings: Any, path: str | None) -> bool:
-    return not settings.reset_optimizer and path != settings.finetune_from_model
 
 
 def _first_model(settings: Namespace) -> str | None:

@@ -22,16 +22,18 @@ def _convert_experts(
     state: dict[str, Any], model: Any, convert: Callable[[Tensor], Tensor]
 ) -> None:
     """Replace each tensor of a checkpoint that belongs to a sharded weight, in a fixed order."""
-    trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
-    sharded = {index: name for index, (name, p) in enumerate(trained) if is_shard(p)}
+    trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    sharded = [name for name, weight in model.named_parameters() if is_shard(weight)]
     extra, optimizer = state["extra_state"], state.get("last_optimizer_state", {})
     if "ema_fp32_params" in extra:
         extra["ema_fp32_params"] = dict(extra["ema_fp32_params"])  # The EMA's own dictionary.
-    for index, name in sharded.items():
+    for name in sharded:
         for weights in (state["model"], extra.get("ema", {}), extra.get("ema_fp32_params", {})):
             if name in weights:
                 weights[name] = convert(weights[name])
-        if index in optimizer.get("state", {}):
+        if name not in trained:
+            continue
+        if (index := trained.index(name)) in optimizer.get("state", {}):
             optimizer["state"][index] = {
                 key: convert(value) if torch.is_tensor(value) and value.dim() else value
                 for key, value in optimizer["state"][index].items()

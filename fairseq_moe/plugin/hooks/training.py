@@ -11,6 +11,7 @@ from fairseq_moe.compat.patching import Function, around
 from fairseq_moe.errors import SettingError, flag
 from fairseq_moe.kernels.memory import keep_freed_memory
 from fairseq_moe.plugin.criterion import NAME, MoECriterion, MoECriterionConfig
+from fairseq_moe.plugin.freezing import trained_parts
 from fairseq_moe.plugin.hooks.sharded_gradients import check_sharding
 from fairseq_moe.plugin.model import groups_of, has_experts, is_ours
 from fairseq_moe.plugin.statistics import FIRST_LOAD, LOAD
@@ -37,11 +38,8 @@ def _check_before_training(
         model.refuse_decoding_precision()
         if model.config.compile:
             _check_compiling(cfg, model)
-        if (
-            model.flags["moe_train_only"]
-            and cfg.distributed_training.ddp_backend == "fully_sharded"
-        ):
-            raise SettingError("--moe-train-only does not work with fully_sharded; drop one.")
+        if parts := trained_parts(model.flags["moe_train_only"]):
+            _check_freezing(cfg, model, parts)
     if cfg.checkpoint.best_checkpoint_metric.startswith("bleu") and is_ours(model):
         cfg.checkpoint.maximize_best_checkpoint_metric = True  # Nobody wants the worst.
     if groups_of(model):
@@ -78,7 +76,9 @@ def _update_balance_state(
 ) -> Any:
     """Only a successful update comes here with a norm, and its logs are summed over the ranks."""
     model = trainer.get_model()
-    if grad_norm is not None and has_experts(model) and model.config.moe.keeps_balance_state:
+    moves = has_experts(model) and model.config.moe.keeps_balance_state
+    moves = moves and "routers" in (trained_parts(model.flags["moe_train_only"]) or {"routers"})
+    if grad_norm is not None and moves:
         loads: list[Any] = [sum(log[key] for log in logging_outputs) for key in (LOAD, FIRST_LOAD)]
         for layer, load, first_load in zip(model.moe_layers().values(), *loads, strict=True):
             layer.router.balance.update(load, first_load)
@@ -147,3 +147,13 @@ def _check_compiling(cfg: Any, model: Any) -> None:
     ):
         if is_used:
             raise SettingError(f"--moe-compile does not work with {name}; drop one.")
+
+
+def _check_freezing(cfg: Any, model: Any, parts: set[str]) -> None:
+    if cfg.distributed_training.ddp_backend == "fully_sharded":
+        raise SettingError("--moe-train-only does not work with fully_sharded; drop one.")
+    stacks = model.config.stacks.values()
+    if "embeddings" not in parts and all(each.layerdrop for each in stacks if each.moe_layers):
+        raise SettingError(
+            "LayerDrop may drop all that --moe-train-only trains; give --decoder-layerdrop 0."
+        )
