@@ -72,7 +72,8 @@ def make(kind, folder, **saving):
     (scratch := folder.with_name(f"{folder.name}-parts")).mkdir()
     tokenizer = _tokenizer(kind, scratch)
     rows = max(tokenizer.get_vocab().values()) + 1
-    rows += 108 * (kind == "m2m" and rows < 200) + 8 * (kind == "m2m")
+    if kind == "m2m":  # Its languages, and some spare rows.
+        rows = tokenizer.encoder_size + 100 + 8
     if kind.startswith("marian"):
         ids = {"pad_token_id": rows - 1, "decoder_start_token_id": rows - 1}
         model = hf.MarianMTModel(hf.MarianConfig(rows, activation_function="swish", **ids, **SIZES))

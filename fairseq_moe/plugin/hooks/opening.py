@@ -49,6 +49,8 @@ def _complete_the_task(checkpoint: Checkpoint, overrides: dict[str, Any]) -> Non
     task = checkpoint.settings("task")
     # Saved paths count as unsaid, since the files may have moved.
     unsaid = {name: None for name in FILE_FLAGS if task.get(name)}
+    if "lang_pairs" in task and not checkpoint.card.languages.pairs:  # So does a made-up pair.
+        unsaid["lang_pairs"] = None
     flags = task | unsaid | {key: value for key, value in overrides.items() if key != "_name"}
     changes = task_flags.for_decoding(flags, checkpoint, needs_pair=False)
     changes |= task_flags.for_own_dictionaries(flags | changes, checkpoint.card)
