@@ -42,7 +42,7 @@ def _commands(root: Path, scale: int) -> dict[str, str]:
         "average, 5 checkpoints": f"average {f'{small} ' * 5 * scale} --output {root}/mean.pt",
         "pack to int8, 8 experts": f"pack {large} {data} --precision int8 --output {root}/packed.pt",
         "export, 8 experts": f"export {large} {data} --output {root}/exported",
-        "import, 8 experts": f"import {root}/exported --output {root}/imported.pt",
+        "import, 8 experts": f"import {root}/exported {data} --output {root}/imported.pt",
         "prune, 1,000 sentences": f"prune {small} {data} --keep 6 --output {root}/pruned.pt",
         "report, 1,000 sentences": f"report {small} {data} --output {root}/report.html",
     }
