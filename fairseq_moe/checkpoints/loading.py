@@ -1,6 +1,5 @@
 """Builds the model that a checkpoint holds, without fairseq."""
 
-import re
 from typing import Any
 
 import torch
@@ -18,12 +17,11 @@ from fairseq_moe.kernels.decoding_weights import StoredWeights
 from fairseq_moe.settings import SIDES
 from fairseq_moe.text.languages import MBART_TASKS, refuse_bos, task_name
 from fairseq_moe.transformer.config import TransformerConfig
-from fairseq_moe.transformer.inference import hold_as
+from fairseq_moe.transformer.inference import hold_as, linear_maps
 from fairseq_moe.transformer.model import Transformer
 
 TASKS = ("translation", "translation_multi_simple_epoch", "language_modeling", *MBART_TASKS)
 MOST_BYTES = 2**34
-EXPERT_MATRICES = re.compile(r"\.moe_layer\.experts\.fc\d\.weight$")
 
 
 class _WithoutDrawing(TorchFunctionMode):
@@ -86,19 +84,18 @@ def model_flags(checkpoint: Checkpoint) -> Flags:
 def load_model(
     checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, flags: Flags | None = None
 ) -> Transformer:
-    """Weights that need no conversion stay mapped from the file, as do experts that lack room."""
+    """Weights that need no conversion stay mapped from the file. So do all layers that lack room."""
     model = skeleton_for(checkpoint, flags or model_flags(checkpoint), checkpoint.path)
     own: dict[str, Tensor] = model.state_dict(keep_vars=True)
-    keys = list({id(tensor): key for key, tensor in own.items()}.values())  # Tied weights once.
-    if not _has_room(model, device, dtype):
-        for key in [key for key in keys if EXPERT_MATRICES.search(key)]:
-            module: Any = model.get_submodule(key.removesuffix(".weight"))
-            hold_as(module, StoredWeights(checkpoint.weights[key]))
-            keys.remove(key)
-    for key in keys:
-        kind = dtype if isinstance(own[key], nn.Parameter) else own[key].dtype
-        stored = checkpoint.weights[key]
-        own[key].data = (stored[:] if EXPERT_MATRICES.search(key) else stored).to(device, kind)
+    left_on_disk = set() if _has_room(model, device, dtype) else set(linear_maps(model))
+    for key in {id(tensor): key for key, tensor in own.items()}.values():  # Tied weights once.
+        (name, _, part), stored = key.rpartition("."), checkpoint.weights[key]
+        module: Any = model.get_submodule(name)
+        if module in left_on_disk and part == "weight" and ".layers." in name:
+            hold_as(module, StoredWeights(stored))
+        else:
+            kind = dtype if isinstance(own[key], nn.Parameter) else own[key].dtype
+            own[key].data = (stored if torch.is_tensor(stored) else stored[:]).to(device, kind)
     return model.requires_grad_(False).to(device, dtype).eval()
 
 

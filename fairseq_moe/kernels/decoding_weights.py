@@ -166,19 +166,21 @@ def _row_scales(matrix: Tensor, largest: int) -> Tensor:
 
 
 class StoredWeights:
-    """Experts that stay in their file. Each is read, converted and moved whenever it has rows."""
+    """Matrices that stay in their file. Each is read, converted and moved whenever it has rows."""
 
-    def __init__(self, matrices: Any) -> None:
-        self.matrices = matrices
+    def __init__(self, stored: Any) -> None:
+        self.stored = stored
 
     @staticmethod
     def suits(rows: Tensor) -> bool:
         return True
 
     def __call__(self, rows: Tensor, weight: Any, bias: Any, sizes: list[int]) -> Tensor:
+        if len(self.stored.shape) == 2:
+            return linear(rows, self.stored.to(rows), bias)
         *groups, spare = rows.split([*sizes, len(rows) - sum(sizes)])
         outputs = [
-            linear(group, self.matrices[index].to(rows), bias[index])
+            linear(group, self.stored[index].to(rows), bias[index])
             for index, group in enumerate(groups)
             if len(group)
         ]

@@ -29,7 +29,7 @@ def prepare_for_decoding(model: nn.Module, precision: str | None, compile: bool 
     is_short_of_memory = any(isinstance(each.for_decoding, StoredWeights) for each in modules)
     for module in modules:
         if isinstance(module.for_decoding, StoredWeights) and converts:
-            whole = module.for_decoding.matrices[:].to(module.weight)
+            whole = module.for_decoding.stored[:].to(module.weight)
             module.weight, module.for_decoding = nn.Parameter(whole, requires_grad=False), None
         if module.for_decoding is not None:
             continue

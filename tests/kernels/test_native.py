@@ -17,7 +17,7 @@ from fairseq_moe.kernels.attention import attend
 from fairseq_moe.kernels.capturing import as_tape
 from fairseq_moe.kernels.decoding_weights import quantised
 from fairseq_moe.kernels.grouped_linear import grouped_linear
-from fairseq_moe.kernels.native import launching, team
+from fairseq_moe.kernels.native import launching, team, tile
 from fairseq_moe.kernels.native.launching import natively
 from fairseq_moe.kernels.native.products import PanelWeights
 from fairseq_moe.transformer.inference import prepare_for_decoding
@@ -32,8 +32,8 @@ def shared_among_threads(monkeypatch):
         yield
 
 
-def rounded(matrix):
-    integers, scales = quantised(matrix, 127)
+def rounded(matrix, largest=127):
+    integers, scales = quantised(matrix, largest)
     return integers * scales
 
 
@@ -49,7 +49,9 @@ def test_products_of_any_shape(seed):
         int8 = PanelWeights(weight)(rows, None, bias, sizes)
     assert_close(fp32, grouped_linear(rows, weight, bias, sizes), atol=1e-3, rtol=0)
     # A half may be rounded either way.
-    wrong = (int8 - grouped_linear(rounded(rows), rounded(weight), bias, sizes)).abs() > 1e-3
+    wrong = (
+        int8 - grouped_linear(rounded(rows), rounded(weight, tile.LARGEST_WEIGHT), bias, sizes)
+    ).abs() > 1e-3
     assert wrong.any(1).sum() <= 1
 
 

@@ -12,7 +12,7 @@ from fairseq_moe.kernels.dtypes import autocasting
 from fairseq_moe.kernels.memory import zeros
 from fairseq_moe.kernels.native.kernel import Bools1, Floats1, Floats2, Floats4, Ints1, Kernel
 from fairseq_moe.kernels.native.launching import CURRENT, is_idle, launch, new
-from fairseq_moe.kernels.native.tile import CACHE_LINE, PANEL, ROWS, multiply_tile
+from fairseq_moe.kernels.native.tile import CACHE_LINE, LARGEST_WEIGHT, PANEL, ROWS, multiply_tile
 from fairseq_moe.kernels.native.vectors import LANES, largest, load, maximum, save, total, vector
 
 BLOCK_BYTES = 2**17  # Of panels that stay in a core's cache while all rows pass by.
@@ -33,7 +33,7 @@ class Panels:
         for index, matrix in enumerate(matrices):
             matrix = F.pad(matrix, (0, 0, 0, -self.width % PANEL))
             if is_int8:
-                integers, scales = quantised(F.pad(matrix, (0, -inputs % 4)), 127)
+                integers, scales = quantised(F.pad(matrix, (0, -inputs % 4)), LARGEST_WEIGHT)
                 self.scales[index] = scales[: self.width, 0]
                 offsets = -128 * integers.sum(1, dtype=torch.int32)  # The inputs have 128 added.
                 self.panels[index, :, depth].view(torch.int32).copy_(offsets.view(count, PANEL))

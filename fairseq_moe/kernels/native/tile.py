@@ -16,10 +16,14 @@ _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 # Floats in a register, and registers in a panel's row. The sums take three quarters of all registers.
 WIDTH, REGISTERS = (16, 4) if "+avx512f" in _FEATURES else (8, 2)
 VNNI = ("+avx512vnni" if WIDTH == 16 else "+avxvnni") in _FEATURES
+# AVX2 adds pairs of products in 16 bits, which 8-bit weights would overflow.
+ADDS_PAIRS = WIDTH == 8 and "+avx2" in _FEATURES and not VNNI
+LARGEST_WEIGHT = 63 if ADDS_PAIRS else 127
 ROWS, PANEL = 6, WIDTH * REGISTERS
 CACHE_LINE = 64
 
 WORDS, FLOATS = ir.VectorType(I32, WIDTH), ir.VectorType(F32, WIDTH)
+BYTES = ir.VectorType(ir.IntType(8), 4 * WIDTH)
 
 
 def _add_floats(builder, sums, inputs, weights):
@@ -32,8 +36,13 @@ def _add_bytes(builder, sums, inputs, weights):
     if VNNI:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * WIDTH}"
         return call(builder, name, WORDS, sums, inputs, weights)
-    # As pairs of 16-bit products, which most processors add in one instruction.
     shorts, longs = (ir.VectorType(ir.IntType(bits), 2 * WIDTH) for bits in (16, 32))
+    if ADDS_PAIRS:
+        operands = (builder.bitcast(words, BYTES) for words in (inputs, weights))
+        pairs = call(builder, "llvm.x86.avx2.pmadd.ub.sw", shorts, *operands)
+        ones = ir.Constant(shorts, [1] * shorts.count)
+        return builder.add(sums, call(builder, "llvm.x86.avx2.pmadd.wd", WORDS, pairs, ones))
+    # As pairs of 16-bit products, which most processors add in one instruction.
     inputs, weights = (builder.bitcast(words, shorts) for words in (inputs, weights))
     eight = ir.Constant(shorts, [8] * shorts.count)
     for x, w in ((inputs, weights), (builder.shl(inputs, eight), builder.shl(weights, eight))):
