@@ -5,8 +5,7 @@ import pickle
 import re
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
-from importlib import import_module
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from warnings import catch_warnings, simplefilter
@@ -28,24 +27,24 @@ def read_tensors(path: Path, mapped: bool = True) -> Any:
     """With `weights_only`. Mapped tensors stay on disk until they are used."""
     require_file(path)
     try:
-        with _mapping_any_size(path):
-            return torch.load(path, "cpu", weights_only=True, mmap=mapped and is_zipfile(path))
+        mapped = mapped and is_zipfile(path)
+        if mapped and path.stat().st_size > on_disk.memory_bytes():
+            return _read_a_huge_file(path)
+        return torch.load(path, "cpu", weights_only=True, mmap=mapped)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, IndexError, KeyError) as error:
         raise InputError(
             f"{path} is truncated, is no checkpoint, or holds objects that are unsafe to load."
         ) from error
 
 
-def _mapping_any_size(path: Path) -> AbstractContextManager:
-    """torch's own way to map a file fails if that is larger than the memory."""
-    if path.stat().st_size < on_disk.memory_bytes():
-        return nullcontext()
-
-    def from_file(name: str, *_: Any) -> torch.UntypedStorage:
-        with Path(name).open("rb") as file:
-            return on_disk.mapped(file).untyped_storage()
-
-    return import_module("unittest.mock").patch.object(torch.UntypedStorage, "from_file", from_file)
+def _read_a_huge_file(path: Path) -> Any:
+    """As `torch.load` does with `weights_only`. Its own mapping fails if it is larger than the memory."""
+    with path.open("rb") as file:
+        storage = on_disk.mapped(file).untyped_storage()
+    archive, safe = torch.PyTorchFileReader(str(path)), torch._weights_only_unpickler
+    return torch.serialization._load(
+        archive, "cpu", safe, overall_storage=storage, encoding="utf-8"
+    )
 
 
 def read_state(path: Path, mapped: bool = True, widen_experts: bool = True) -> State:

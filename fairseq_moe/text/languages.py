@@ -156,7 +156,8 @@ class Languages:
             return language
         if self.tags and language in (self.tags.langs or ()):
             raise SettingError(
-                f"the model has not learnt to write {language}; --{side}-lang can be {listed(choices)}."
+                f"the model has no {side} language {language} until it is trained on it; "
+                f"--{side}-lang can be {listed(choices)}."
             )
         raise SettingError(
             f"the model has no {side} language {language}; --{side}-lang can be {listed(choices, language)}."

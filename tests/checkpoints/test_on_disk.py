@@ -6,6 +6,7 @@ import torch
 from fairseq_moe import Translator
 from fairseq_moe.checkpoints import loading, on_disk
 from fairseq_moe.checkpoints.file import Checkpoint
+from fairseq_moe.errors import InputError
 from fairseq_moe.tools.prune import prune
 from tests.support.commands import refusal, tool
 
@@ -51,3 +52,10 @@ def test_raw_text_prunes_as_its_binarised_form_does(prepared, multilingual, tmp_
     assert "--validpref" in refusal(f"prune {multilingual} --keep 2 --output", tmp_path / "none.pt")
     flags = f"prune {multilingual} --keep 2 --validpref {prepared.parent}/valid --force --output"
     assert "is an input" in refusal(flags, prepared.parent / "valid.de")
+
+
+def test_a_huge_file_runs_no_code_either(tmp_path, monkeypatch):
+    monkeypatch.setattr(on_disk, "memory_bytes", int)
+    torch.save({"model": {}, "cfg": print}, tmp_path / "model.pt")
+    with pytest.raises(InputError, match="unsafe"):
+        Checkpoint.read(tmp_path / "model.pt")

@@ -77,7 +77,7 @@ def _their_tensors(weights: Weights, kind: Format, tied: bool, expert_gain: floa
 def _format_for(weights: Weights, flags: Flags) -> str:
     """If none fits, it names what the nearest lacks."""
     if EMBEDDINGS[0] not in weights:
-        raise InputError("Hugging Face's formats cannot express a language model.")
+        raise InputError("Hugging Face's formats cannot express --arch moe_transformer_lm.")
     has_experts = any(".moe_layer." in key for key in weights)
     lacks = {
         name: _other_layout(FORMATS[name], flags)
