@@ -98,3 +98,16 @@ def test_mbart_fine_tunes_under_its_own_task(prepared, mbart, tmp_path):
     train(prepared, tmp_path, flags, "")
     path = tmp_path / "checkpoint_last.pt"
     assert len(generate(prepared, path).texts) == 21 and Translator(path).translate("A dog runs.")
+
+
+def test_mbart_goes_on_from_raw_text(prepared, mbart, tmp_path):
+    text = prepared.parent / "valid"
+    flags = f"--model {mbart}/moe.pt -s en -t fr --trainpref {text} --validpref {text}"
+    tool(f"prepare {flags} --destdir {tmp_path}/bin")
+    flags = f"--finetune-from-model {mbart}/moe.pt --lang-pairs en-fr --max-update 9"
+    result = train(
+        tmp_path / "bin", tmp_path, f"{flags} --criterion moe_label_smoothed_cross_entropy", ""
+    )
+    assert result.series()[-1] < result.series()[0]
+    languages = Checkpoint.read(tmp_path / "checkpoint_last.pt").card.languages
+    assert languages.pairs == ("en-fr",) and languages.tags.lang_tok_after_eos

@@ -112,7 +112,14 @@ def test_the_printed_command_fine_tunes_an_upcycled_model(imported, tmp_path, ki
     first, *_, last = result.series("nll_loss")
     bits = folders.bits_for_each_word(kind, *imported(kind)[1:3], ENGLISH[:4], GERMAN[:4])
     assert last < first == pytest.approx(bits, abs=2e-3)
-    assert ours(tmp_path / "bin/checkpoints/checkpoint_best.pt", kind)
+    tuned = tmp_path / "bin/checkpoints/checkpoint_best.pt"
+    if kind in ("nllb", "m2m"):
+        example = tool(f"export {tuned} --output {tmp_path}/out").output
+        plainly = f'runs.", num_beams=1, max_new_tokens={folders.LONGEST - 1}'
+        found = run_example(example.replace('runs."', plainly)).removeprefix("__de__").strip()
+        assert [found] == ours(tuned, kind, ["A dog runs."])
+    else:
+        assert "NLLB-MoE cannot express" in refusal(f"export {tuned} --output", tmp_path / "out")
 
 
 def run_example(output):
