@@ -21,7 +21,7 @@ Replay = Callable[[int], None]
 HOST_READS = {"item", "tolist", "numpy", "nonzero", "unique", "bincount", "masked_select"}
 HOST_READS |= {"__bool__", "__int__", "__float__", "__index__", "__array__", "repeat_interleave"}
 
-TOLERANCE = 0.1
+TOLERANCE = 0.1  # Of the norm. It finds a broken kernel, and the tests find a subtler fault.
 _ONE_CAPTURE = Lock()  # A capture begins by waiting for the device, which would end another.
 
 logger = logging.getLogger(__name__)

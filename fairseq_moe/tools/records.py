@@ -16,7 +16,7 @@ from fairseq_moe.checkpoints.loading import load_model
 from fairseq_moe.errors import InputError, SettingError
 from fairseq_moe.flags.typed import max_length
 from fairseq_moe.moe import MoELayer, Routing
-from fairseq_moe.text.coding import PAD, Markers
+from fairseq_moe.text.coding import PAD, Coder, Markers
 from fairseq_moe.text.languages import parse_pairs
 from fairseq_moe.text.parallel import ParallelText
 from fairseq_moe.tools.inspection import language_pairs, open_task
@@ -24,6 +24,9 @@ from fairseq_moe.tools.model_settings import complete_flags
 from fairseq_moe.translator import choose_device
 
 MAX_TOKENS = 4096
+
+Row = tuple[list[int], list[int]]
+"""The inputs of the encoder and the decoder."""
 
 
 class Batch(NamedTuple):
@@ -56,11 +59,8 @@ def records(checkpoint: Checkpoint, batches: Iterable[Batch]) -> Iterator[Record
         layer.register_forward_pre_hook(lambda module, inputs: seen.update({module: inputs[0]}))
 
     for language, source, previous in batches:
-        source, previous, targets = (
-            None if source is None else source.to(device),
-            previous.to(device),
-            None,
-        )
+        source = None if source is None else source.to(device)
+        previous, targets = previous.to(device), None
         if tags and tags.langs and model.config.decoder.language_tags:
             targets = previous.new_full((len(previous),), tags.langs.index(language.split("-")[1]))
         for name, routing in model.features(source, previous, targets).routings.items():
@@ -110,23 +110,29 @@ def from_text(checkpoint: Checkpoint, prefix: str, pair: str | None) -> Iterator
     limits = _limits(checkpoint)
     for each, text in texts.items():
         name, own = "-".join(each), coders.of(*each)
-        markers = Markers.of(languages.tags, *each, own)
-        rows = (
-            (
-                markers.source(own[0].encode([a])[0]),
-                [markers.target_start, *markers.forced, *own[1].encode([b])[0]],
-            )
-            for a, b in tqdm(text, name, unit=" lines", disable=None)
-            if a and b
-        )
-        fitting = (row for row in rows if all(map(int.__le__, map(len, row), limits)))
-        yield from (
-            Batch(name, *map(_padded, zip(*some, strict=True))) for some in _in_batches(fitting)
-        )
+        lines = tqdm(text, name, unit=" lines", disable=None)
+        rows = _rows(lines, own, Markers.of(languages.tags, *each, own), limits)
+        for batch in _in_batches(rows):
+            sources, targets = zip(*batch, strict=True)
+            yield Batch(name, _padded(sources), _padded(targets))
 
 
-def _in_batches(rows: Iterable[tuple[list[int], list[int]]]) -> Iterator[list]:
-    batch: list = []
+def _rows(
+    lines: Iterable[tuple[str, str]],
+    coders: tuple[Coder, Coder],
+    markers: Markers,
+    limits: tuple[int, int],
+) -> Iterator[Row]:
+    """Without the pairs that have an empty side, or are too long."""
+    for source_line, target_line in filter(all, lines):
+        source = markers.source(coders[0].encode([source_line])[0])
+        previous = [markers.target_start, *markers.forced, *coders[1].encode([target_line])[0]]
+        if len(source) <= limits[0] and len(previous) <= limits[1]:
+            yield source, previous
+
+
+def _in_batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    batch: list[Row] = []
     tokens = 0
     for row in rows:
         batch.append(row)

@@ -1,4 +1,4 @@
-"""CUDA graphs and the Triton twins."""
+"""CUDA graphs, the Triton twins, and the tools that run a model."""
 
 import random
 from argparse import Namespace
@@ -8,7 +8,9 @@ import torch
 from fairseq.utils import move_to_cuda
 
 from fairseq_moe import Translator
+from fairseq_moe.checkpoints.file import Checkpoint
 from fairseq_moe.search import capacity
+from fairseq_moe.tools.prune import prune
 from tests.support import twins
 from tests.support.models import batch
 from tests.support.searches import (
@@ -81,3 +83,13 @@ def test_the_translator_agrees_with_the_cpu(prepared, multilingual, caplog, prec
         pairs = zip(translator.translate(lines, "en", "de"), expected, strict=True)
         assert translator.device.type == "cuda" and sum(a == b for a, b in pairs) > len(lines) / 2
     assert "does without" not in caplog.text
+
+
+def test_prune_keeps_the_experts_that_it_keeps_on_a_cpu(
+    prepared, multilingual, tmp_path, monkeypatch
+):
+    prune(multilingual, prepared, 2, tmp_path / "gpu.pt")
+    monkeypatch.setattr(torch.cuda, "is_available", bool)
+    prune(multilingual, prepared, 2, tmp_path / "cpu.pt")
+    weights = (Checkpoint.read(tmp_path / name).weights for name in ("gpu.pt", "cpu.pt"))
+    torch.testing.assert_close(*weights)
