@@ -41,9 +41,8 @@ class Card:
         """Another one would turn words into <unk>. A dictionary may add some rare characters."""
         if self.tokeniser is None:
             return
-        if ALL_TARGETS in dict(
-            self.other_tokenisers
-        ):  # Marian's has many words that are no pieces.
+        # Marian's dictionary has many words that are no pieces.
+        if ALL_TARGETS in dict(self.other_tokenisers):
             return
         pieces = set(self.tokeniser.pieces).union(*(own.pieces for _, own in self.other_tokenisers))
         for symbols in self.dictionaries or ():

@@ -25,9 +25,7 @@ def fit_to(model: Transformer, weights: Weights) -> None:
         del weights[key]
     _upgrade_early_names(weights)
     if model.config.shared_embeddings != "none" and "decoder.embed_tokens.weight" in weights:
-        weights.setdefault(
-            "decoder.output_projection.weight", weights["decoder.embed_tokens.weight"]
-        )
+        weights.setdefault(OUTPUT, weights["decoder.embed_tokens.weight"])
     for side, stack in model.config.stacks.items():
         require_vocabulary_size(weights, side, stack.vocabulary_size)
     for name, layer in model.moe_layers().items():

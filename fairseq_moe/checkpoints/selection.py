@@ -73,10 +73,10 @@ class TokenSample:
         whole = output(kept, kept)
         while len(kept) > keep:
             places = kept
-            count = max(1, min(len(kept) // SHARE_AT_ONCE, len(kept) - keep) // groups)
+            at_once = max(1, min(len(kept) // SHARE_AT_ONCE, len(kept) - keep) // groups)
             for group in torch.tensor(places).view(groups, -1).tolist():  # Each loses as many.
                 errors = {e: error([other for other in kept if other != e], places) for e in group}
-                dropped = sorted(group, key=errors.__getitem__)[:count]
+                dropped = sorted(group, key=errors.__getitem__)[:at_once]
                 kept = [expert for expert in kept if expert not in dropped]
         return torch.tensor(kept)
 

@@ -8,14 +8,14 @@ from fairseq_moe.cli.next_steps import next_steps
 from fairseq_moe.cli.tool_commands import tool
 from fairseq_moe.errors import SettingError
 from fairseq_moe.settings import PRECISIONS
-from fairseq_moe.text.languages import Pair, parse_pairs, spelt_for_fairseq
+from fairseq_moe.text.languages import Pair, parse_pairs, spelt_for_fairseq, split_names
 
 SPLITS = ("train", "valid", "test")
 
 
 def _pairs(source: str | None, targets: list[str] | None, pairs: list[str] | None) -> list[Pair]:
     if source and targets and not pairs:
-        names = " ".join(targets).replace(",", " ").split()
+        names = split_names(targets)
         pairs = [f"{spelt_for_fairseq(source)}-{spelt_for_fairseq(name)}" for name in names]
     elif source or targets:
         pairs = None

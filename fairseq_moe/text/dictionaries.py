@@ -29,9 +29,8 @@ def first_difference(data: Symbols, model: Symbols) -> str | None:
 
 def has_grown(data: Symbols, model: Symbols) -> bool:
     """Whether the data has all of the model's symbols, and more."""
-    return {symbol for symbol in model if not symbol.startswith("madeupword")} < set(data) and len(
-        data
-    ) > len(model)
+    real = {symbol for symbol in model if not symbol.startswith("madeupword")}
+    return len(data) > len(model) and real < set(data)
 
 
 def advice_on_data(has_grown: bool) -> str:

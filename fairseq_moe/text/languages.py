@@ -24,10 +24,15 @@ def spelt_for_fairseq(language: str) -> str:
     return language.replace("-", "_")
 
 
+def split_names(words: Iterable[str]) -> list[str]:
+    """A command's words may each hold several, between commas."""
+    return " ".join(words).replace(",", " ").split()
+
+
 def parse_pairs(words: Iterable[str]) -> list[Pair]:
     """Of words such as "en-de,de-en", each once."""
     pairs = []
-    for name in " ".join(words).replace(",", " ").split():
+    for name in split_names(words):
         if name.count("-") != 1:
             raise SettingError(
                 f"--lang-pairs cannot hold {name}; write SOURCE-TARGET, with _ for a hyphen within "

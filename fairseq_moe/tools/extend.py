@@ -11,7 +11,7 @@ from fairseq_moe.checkpoints.words import Relatives, add_words
 from fairseq_moe.errors import SettingError
 from fairseq_moe.text.coding import UNK, Coder
 from fairseq_moe.text.dictionaries import SPECIAL_SYMBOLS
-from fairseq_moe.text.languages import Tags, listed, spelt_for_fairseq
+from fairseq_moe.text.languages import Tags, listed, spelt_for_fairseq, split_names
 from fairseq_moe.text.parallel import balanced_lines, count_lines, files_in
 from fairseq_moe.text.pieces import BYTE_PIECES, WORD_START, Tokeniser
 from fairseq_moe.tools.inputs import inputs_of
@@ -30,9 +30,7 @@ def extend(
     force: bool = False,
 ) -> None:
     """Give each language a tag and, from its text, a tokeniser that no other language uses."""
-    names = list(
-        dict.fromkeys(map(spelt_for_fairseq, " ".join(languages).replace(",", " ").split()))
-    )
+    names = list(dict.fromkeys(map(spelt_for_fairseq, split_names(languages))))
     if not names or (vocab_size is not None and not trainpref):
         raise SettingError("give --languages, and --trainpref if you give --vocab-size.")
     texts = {name: files_in(name, trainpref) for name in names if trainpref}

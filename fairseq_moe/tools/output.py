@@ -73,9 +73,8 @@ def _naming_failed_writes(target: Path) -> Iterator[None]:
 
 def _move_into(target: Path, draft: Path, inputs: Iterable[Path], together: Iterable[str]) -> None:
     for old in (file for pattern in together for file in target.glob(pattern)):
-        if not (draft / old.relative_to(target)).exists() and not old.relative_to(target).parts[
-            0
-        ].startswith(DRAFT):
+        inside = old.relative_to(target)
+        if not (draft / inside).exists() and not inside.parts[0].startswith(DRAFT):
             raise InputError(
                 f"{old} would not match the new files; remove it, or choose another folder."
             )

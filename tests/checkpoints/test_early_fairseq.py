@@ -16,7 +16,7 @@ MBART = "--task translation_from_pretrained_bart --langs de,en,fr -s en -t de"
 
 
 def as_of_0_8(path):
-    state = torch.load(path, weights_only=False)
+    state = torch.load(path, weights_only=True)
     args = state["args"] = state.pop("cfg")["model"]
     args.data = [args.data]
     del args.no_scale_embedding, args.layernorm_embedding, state["task_state"]
@@ -69,7 +69,7 @@ def mbart(prepared, tmp_path_factory):
         flags,
         f"--arch mbart_large {sizes} --criterion label_smoothed_cross_entropy",
     )
-    state = torch.load(folder / "checkpoint_last.pt", weights_only=False)
+    state = torch.load(folder / "checkpoint_last.pt", weights_only=True)
     args = state["args"] = state.pop("cfg")["model"]
     del args.layernorm_embedding, args.activation_fn, state["task_state"]
     torch.save(state, folder / "mbart.pt")

@@ -153,6 +153,13 @@ def test_a_new_model_on_its_data_gets_its_tokenisers(folder, tmp_path):
     assert len({(card.tokeniser, card.other_tokenisers) for card in cards}) == 1
 
 
+def test_a_new_tag_starts_from_the_one_that_it_is_like(multilingual, tmp_path):
+    tool(f"extend {multilingual} --languages ru --like fr --output more.pt", cwd=tmp_path)
+    model = Checkpoint.read(tmp_path / "more.pt")
+    rows, symbols = model.weights["decoder.embed_tokens.weight"], model.card.dictionaries.target
+    torch.testing.assert_close(rows[-1], (rows[:-1].mean(0) + rows[symbols.index("__fr__")]) / 2)
+
+
 def test_an_int8_file_stays_one(multilingual, tmp_path):
     tool(f"pack {multilingual} --precision int8 --output small.pt", cwd=tmp_path)
     tool("extend small.pt --languages ru --output more.pt", cwd=tmp_path)

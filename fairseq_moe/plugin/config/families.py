@@ -13,6 +13,7 @@ from fairseq.models.transformer import TransformerModel, base_architecture
 from fairseq.models.transformer_lm import TransformerLanguageModelConfig
 
 from fairseq_moe.checkpoints.file import Checkpoint
+from fairseq_moe.checkpoints.migrations import describe_ours
 from fairseq_moe.errors import SettingError
 from fairseq_moe.flags.declared import FLAGS, OF_ITS_ORIGIN, Flags, add_flags
 from fairseq_moe.flags.fork import FORK_FLAGS, add_fork_flags
@@ -101,7 +102,7 @@ def family_of(checkpoint: Checkpoint) -> Family:
 def with_its_own_defaults(checkpoint: Checkpoint) -> Flags:
     """A stock model's flags as fairseq reads them: an old checkpoint lacks those added since."""
     args = Namespace(**flat_flags(checkpoint.settings()))
-    if "moe_router" in args:
+    if describe_ours(args):
         return vars(args)
     if checkpoint.has_encoder and (fill := ARCH_CONFIG_REGISTRY.get(getattr(args, "arch", None))):
         fill(args)
