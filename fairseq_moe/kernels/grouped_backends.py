@@ -1,6 +1,5 @@
 """The kernels for grouped products, and the choice among them. Only the loop waits for a GPU."""
 
-import logging
 import os
 from functools import cache
 from itertools import accumulate
@@ -11,13 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fairseq_moe.errors import SettingError, in_one_line
+from fairseq_moe.errors import SettingError
 from fairseq_moe.kernels import grouped_torch, hardware
-from fairseq_moe.kernels.dtypes import no_autocast
 from fairseq_moe.kernels.grouped_operators import Operators
 from fairseq_moe.kernels.transfer import on_device
-
-logger = logging.getLogger(__name__)
+from fairseq_moe.kernels.trial import passes_trial
 
 
 class Backend(Protocol):
@@ -76,21 +73,12 @@ def backend_for(
 
 @cache
 def _works(name: str, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether it compiles there, and agrees with plain products, on its smallest and largest tiles."""
-    if device.type == "meta":
-        return True
-    try:
-        with torch.no_grad(), no_autocast(device):
-            trials = [7, 0, 1], [300, 0, 129]
-            if all(_agrees(BACKENDS[name], sizes, device, dtype) for sizes in trials):
-                return True
-        cause = "it disagrees with plain products"
-    except Exception as error:  # A compiler or a driver can raise anything.
-        cause = in_one_line(error)
-    logger.warning(
-        "the experts do without the %s kernel, which fails on %s (%s)", name, device, cause
+    trials = [7, 0, 1], [300, 0, 129]  # For its smallest and largest tiles.
+    return passes_trial(
+        f"the experts' {name} kernel",
+        device,
+        lambda: all(_agrees(BACKENDS[name], sizes, device, dtype) for sizes in trials),
     )
-    return False
 
 
 def _agrees(backend: Backend, sizes: list[int], device: torch.device, dtype: torch.dtype) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 def product_kernel(
     x, index, weight, bias, ends, out,
     experts, inner, columns, expert_stride, inner_stride, column_stride,
-    GATHER: tl.constexpr, BIAS: tl.constexpr, GROUPS: tl.constexpr, PRECISION: tl.constexpr,
+    GATHER: tl.constexpr, BIAS: tl.constexpr, GROUPS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, INNER: tl.constexpr,
 ):  # fmt: skip
     # Each group starts a new tile of rows. The rows after the last expert's are one more group.
@@ -43,7 +43,7 @@ def product_kernel(
                 (k < inner)[:, None] & (column < columns)[None, :],
                 0,
             )
-            total = tl.dot(left, right, total, input_precision=PRECISION)
+            total = tl.dot(left, right, total, input_precision="ieee")
         if BIAS:
             total += tl.load(bias + expert * columns + column, column < columns, 0).to(tl.float32)[
                 None, :
@@ -57,7 +57,7 @@ def product_kernel(
 @triton.jit
 def gradient_kernel(
     grad, x, index, ends, grad_weight, grad_bias, outputs, inputs,
-    GATHER: tl.constexpr, PRECISION: tl.constexpr,
+    GATHER: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, INNER: tl.constexpr,
 ):  # fmt: skip
     expert = tl.program_id(2).to(tl.int64)
@@ -82,7 +82,7 @@ def gradient_kernel(
                 grad + rows * outputs + output[None, :], (rows < end) & exists[None, :], 0
             )
             right = tl.load(x + sources * inputs + column, (rows < end) & (column < inputs), 0)
-            total = tl.dot(tl.trans(left), right, total, input_precision=PRECISION)
+            total = tl.dot(tl.trans(left), right, total, input_precision="ieee")
         inside = exists[:, None] & (column < inputs)
         tl.store(grad_weight + places[:, None] * inputs + column, total, inside)
 
@@ -99,7 +99,6 @@ def tiling(rows: int, element_size: int) -> dict[str, Any]:
         "ROWS": tile,
         "COLUMNS": columns,
         "INNER": inner_bytes // element_size,
-        "PRECISION": "ieee",
         "num_warps": 8 if tile == 128 else 4,
         "num_stages": stages,
     }

@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 from fairseq_moe.kernels import hardware
 from fairseq_moe.kernels.dtypes import operands, widened
 from fairseq_moe.kernels.product import add_product, new_product_sum, product
+from fairseq_moe.kernels.row_losses import RowLosses, Wanted
 
 
 class VocabularyLoss(NamedTuple):
@@ -22,6 +23,8 @@ class VocabularyLoss(NamedTuple):
     loss: Tensor
     nll_loss: Tensor
     correct: Tensor | None
+    divergence: Tensor
+    """(KL(p, q) + KL(q, p)) / 2 for each row p and its partner q. 0 without `consistency`."""
 
 
 def vocabulary_loss(
@@ -31,17 +34,29 @@ def vocabulary_loss(
     smoothing: float,
     count_correct: bool,
     ignored: Tensor | None = None,
+    consistency: float = 0.0,
 ) -> VocabularyLoss:
     """(T, D), (V, D), (T). As in fairseq, each other word gets smoothing / (V - 1).
 
-    `ignored` (T) is true for the rows that do not count.
+    `ignored` (T) is true for the rows that do not count. With `consistency`, the second half of
+    the rows are the partners of the first, and the loss gains that weight of the `divergence`.
     """
     if ignored is not None:  # A row of zeros gives the weights no gradient.
         features = features.masked_fill(ignored[:, None], 0)
+    if consistency:  # Partners must share a chunk.
+        features, target = _interleaved(features), _interleaved(target)
+        ignored = None if ignored is None else _interleaved(ignored)
+    floor = smoothing / (len(weight) - 1)
+    wanted = Wanted(1 - smoothing - floor, consistency, count_correct, torch.is_grad_enabled())
     with operands(features, weight) as cast:
-        options = smoothing, count_correct, torch.is_grad_enabled()
-        loss, nll_loss, correct = _ChunkedLoss.apply(*cast, target, ignored, *options)
-    return VocabularyLoss(loss, nll_loss, correct.long() if count_correct else None)
+        loss, nll_loss, correct, divergence = _ChunkedLoss.apply(
+            *cast, target, ignored, floor, wanted
+        )
+    return VocabularyLoss(loss, nll_loss, correct.long() if count_correct else None, divergence)
+
+
+def _interleaved(rows: Tensor) -> Tensor:
+    return rows.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1)
 
 
 def bias_as_column(features: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -66,55 +81,45 @@ class _ChunkedLoss(torch.autograd.Function):
         weight: Tensor,
         target: Tensor,
         ignored: Tensor | None,
-        smoothing: float,
-        count_correct: bool,
-        with_gradient: bool,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        floor: float,
+        wanted: Wanted,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         ctx.dtype = features.dtype
         features, weight = widened(features), widened(weight)
-        floor = smoothing / (len(weight) - 1)
-        confidence = 1 - smoothing - floor
         # The floor is the same for every word, so its share needs only these two sums.
         feature_sum, weight_sum = (t.sum(0, dtype=torch.float32) for t in (features, weight))
-        # For each row: its normaliser, its negative log-likelihood, and whether it is right.
-        by_row = feature_sum.new_zeros(3, len(features))
-        if with_gradient:
+        by_row, row_losses = feature_sum.new_zeros(4, len(features)), RowLosses(wanted)
+        if wanted.with_gradient:
             grad_features, grad_weight = feature_sum.new_empty(features.shape), None
             if ctx.needs_input_grad[1]:
                 grad_weight = new_product_sum(weight).sub_(floor * feature_sum)
 
         rows = chunk_rows(weight)
-        # New buffers for each chunk would wander through the heap, and out of the cache.
-        half = features.dtype != torch.float32
-        products = features.new_empty(min(rows, len(features)), len(weight))
-        buffer = torch.empty_like(products, dtype=torch.float32) if half else products
+        buffer = features.new_empty(min(rows, len(features)), len(weight))
+        # oneDNN takes no `out`.
+        reused = not (
+            weight.is_cpu and weight.dtype == torch.float32 and hardware.ONEDNN_BEATS_BLAS
+        )
         for start in range(0, len(features), rows):
-            x, words = features[start : start + rows], target[start : start + rows, None]
-            reused = half or not (x.is_cpu and hardware.ONEDNN_BEATS_BLAS)  # oneDNN takes no `out`.
-            rounded = product(x, weight.T, out=products[: len(x)] if reused else None)
-            logits = buffer[: len(x)].copy_(rounded) if half else rounded
-            normaliser, nll, right = by_row[:, start : start + rows]
-            if count_correct:
-                torch.eq(logits.argmax(1), words[:, 0], out=right)
-            chosen, largest = logits.gather(1, words)[:, 0], logits.amax(1)
-            probabilities = torch.softmax(logits, 1, out=logits)
-            torch.sub(largest, probabilities.amax(1).log_(), out=normaliser)
-            torch.sub(normaliser, chosen, out=nll)
-            if with_gradient:
-                probabilities.scatter_add_(1, words, chosen.new_full(words.shape, -confidence))
-                grad_logits = rounded.copy_(probabilities)
-                grad_features[start : start + rows] = product(grad_logits, weight)
+            chunk = slice(start, start + rows)
+            x = features[chunk]
+            logits = product(x, weight.T, out=buffer[: len(x)] if reused else None)
+            row_losses(logits, target[chunk], by_row[:, chunk])  # The logits become their gradient.
+            if wanted.with_gradient:
+                grad_features[chunk] = product(logits, weight)
                 if grad_weight is not None:
-                    add_product(grad_weight, grad_logits.T, x)
+                    add_product(grad_weight, logits.T, x)
 
-        if with_gradient:
+        if wanted.with_gradient:
             ctx.save_for_backward(grad_features.sub_(floor * weight_sum), grad_weight)
         counted = by_row if ignored is None else by_row.masked_fill_(ignored, 0)
-        normalisers, nll_loss, correct = counted.sum(1)
+        # The mean gaps of two partners add up to their two KLs, as the normalisers cancel.
+        normalisers, nll_loss, correct, divergence = counted.sum(1)
         uniform_loss = len(weight) * normalisers - feature_sum.dot(weight_sum)
-        ctx.mark_non_differentiable(nll_loss, correct)
+        ctx.mark_non_differentiable(nll_loss, correct, divergence)
         ctx.set_materialize_grads(False)
-        return confidence * nll_loss + floor * uniform_loss, nll_loss, correct
+        loss = wanted.confidence * nll_loss + floor * uniform_loss
+        return loss.add_(divergence, alpha=wanted.consistency), nll_loss, correct, divergence
 
     @staticmethod
     @once_differentiable
@@ -123,4 +128,4 @@ class _ChunkedLoss(torch.autograd.Function):
             None if saved is None else (grad * saved).to(ctx.dtype).contiguous()
             for saved in ctx.saved_tensors
         )
-        return *scaled, None, None, None, None, None
+        return *scaled, None, None, None, None

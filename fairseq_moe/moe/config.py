@@ -120,6 +120,12 @@ class MoEConfig:
         return (float(needed) if self.gate_noise is None else self.gate_noise) / self.expert_count
 
     @property
+    def is_noisy(self) -> bool:
+        """Whether training draws random numbers that change the layer's output."""
+        masks = self.eom or self.fom or self.cmr_gate_drop
+        return bool(masks or self.noise_deviation) or self.second_expert_policy != "all"
+
+    @property
     def skips_padding(self) -> bool:
         """Whether the layer can be given padding, as `Hints.padding`, and spend no work on it."""
         others = self.capacity_factor or self.shared_experts or self.cmr

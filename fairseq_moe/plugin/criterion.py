@@ -5,6 +5,8 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+import torch
+from fairseq import metrics
 from fairseq.criterions import register_criterion
 from fairseq.criterions.label_smoothed_cross_entropy import (
     LabelSmoothedCrossEntropyCriterion,
@@ -21,6 +23,7 @@ from fairseq_moe.settings import check_limits, setting
 from fairseq_moe.transformer.stack import StackOutput
 
 NAME = "moe_label_smoothed_cross_entropy"
+CONSISTENCY = "moe_consistency"
 
 
 @dataclass
@@ -32,6 +35,9 @@ class MoECriterionConfig(LabelSmoothedCrossEntropyCriterionConfig):
     moe_z_loss_wt: float = setting(0.0, "weight of the router z-loss", minimum=0)
     cmr_gate_loss_wt: float = setting(0.0, "weight of CMR's budget loss", minimum=0)
     cmr_gate_loss_p: float = setting(1.0, "the mean gate that the budget loss asks for", minimum=0)
+    moe_consistency_wt: float = setting(
+        0.0, "weight of the symmetric KL between two noisy passes", minimum=0
+    )
 
 
 @register_criterion(NAME, dataclass=MoECriterionConfig)
@@ -54,10 +60,20 @@ class MoECriterion(LabelSmoothedCrossEntropyCriterion):
         if not reduce:
             raise ValueError("the balancing loss is a sum over the batch, so reduce must be true")
         model.refuse_decoding_precision()
-        target = sample["target"]
-        scored, extra = model(
-            **sample["net_input"], score=partial(self._score, sample), allow_padding=True
-        )
+        if not (model.training and self.settings.moe_consistency_wt):
+            return self._loss(model, sample, 0.0)
+
+        # Two copies in one batch draw their own noise, and take no more operations than one.
+        loss, sample_size, log = self._loss(model, _twice(sample), self.settings.moe_consistency_wt)
+        log |= {key: log[key] / 2 for key in ("loss", "nll_loss", CONSISTENCY)}
+        log |= {key: log[key] // 2 for key in ("ntokens", "nsentences", "sample_size")}
+        return loss / 2, sample_size // 2, log
+
+    def _loss(
+        self, model: Any, sample: dict[str, Any], consistency: float
+    ) -> tuple[Tensor, int, dict[str, Any]]:
+        target, score = sample["target"], partial(self._score, sample, consistency)
+        scored, extra = model(**sample["net_input"], score=score, allow_padding=True)
         sample_size = len(target) if self.sentence_avg else sample["ntokens"]
         log = {
             "loss": scored.loss.detach(),
@@ -66,6 +82,9 @@ class MoECriterion(LabelSmoothedCrossEntropyCriterion):
             "nsentences": len(target),
             "sample_size": sample_size,
         }
+        if consistency:  # The logged loss stays the cross-entropy.
+            log["loss"] = log["loss"] - consistency * scored.divergence
+            log[CONSISTENCY] = scored.divergence
         if self.report_accuracy:
             log |= {"n_correct": scored.correct, "total": self._counted(target).sum()}
 
@@ -93,14 +112,16 @@ class MoECriterion(LabelSmoothedCrossEntropyCriterion):
         return loss, sample_size, log
 
     def _score(
-        self, sample: dict[str, Any], output: StackOutput, layer: nn.Linear
+        self, sample: dict[str, Any], consistency: float, output: StackOutput, layer: nn.Linear
     ) -> VocabularyLoss:
         target, pack, ignored = sample["target"], output.layout.pack, None
         # Each row predicts a word, unless it is padding, or a prefix or the dataset exempts it.
         if self.ignore_prefix_size or len(output.x) != sample["ntokens"]:
             ignored = pack(~self._counted(target))
         operands = bias_as_column(output.x, layer.weight, layer.bias)
-        return vocabulary_loss(*operands, pack(target), self.eps, self.report_accuracy, ignored)
+        return vocabulary_loss(
+            *operands, pack(target), self.eps, self.report_accuracy, ignored, consistency
+        )
 
     def _counted(self, target: Tensor) -> Tensor:
         counted = target != self.padding_idx
@@ -112,3 +133,17 @@ class MoECriterion(LabelSmoothedCrossEntropyCriterion):
     def reduce_metrics(cls, logging_outputs: list[dict[str, Any]]) -> None:
         super().reduce_metrics(logging_outputs)
         log_statistics(logging_outputs)
+        if logs := [log for log in logging_outputs if CONSISTENCY in log]:
+            total, tokens = (sum(log[key] for log in logs) for key in (CONSISTENCY, "ntokens"))
+            metrics.log_scalar(CONSISTENCY, total / tokens, tokens, priority=30, round=3)
+
+
+def _twice(sample: dict[str, Any]) -> dict[str, Any]:
+    def doubled(value: Any) -> Any:
+        return torch.cat((value, value)) if torch.is_tensor(value) else value
+
+    return {
+        "net_input": {name: doubled(value) for name, value in sample["net_input"].items()},
+        "target": doubled(sample["target"]),
+        "ntokens": 2 * sample["ntokens"],
+    }

@@ -125,9 +125,10 @@ def test_the_default_kernel_passes_its_first_check(dtype):
     assert layer.experts.is_fused(torch.ones(9, 64, device="cuda", dtype=dtype))
 
 
-def test_it_learns_with_dropout_and_validates(data, tmp_path):
+@pytest.mark.parametrize("more", ["", "--moe-consistency-wt 1", "--moe-train-only experts,routers"])
+def test_it_learns_with_dropout_and_validates(data, tmp_path, more):
     flags = "--fp16 --fp16-init-scale 4 --dropout 0.1 --attention-dropout 0.1 --max-epoch 2"
-    result = train(data, tmp_path, f"{flags} --distributed-world-size 1")
+    result = train(data, tmp_path, f"{flags} {more} --distributed-world-size 1")
     first, second = (float(log["valid_loss"]) for log in result.logs("valid"))
     assert second < first
 

@@ -76,12 +76,26 @@ def test_vocabulary_loss(processor, dtype, tokens, words, smoothing):
         assert vocabulary_loss(*inputs, target, smoothing, False).loss == actual.loss
 
 
+@dtypes
+@pytest.mark.parametrize(("tokens", "words", "weight"), [(3, 5, 0.5), (41, 30, 5), (333, 900, 1)])
+def test_vocabulary_loss_with_consistency(processor, dtype, tokens, words, weight):
+    inputs, exact = leaves(dtype, (2 * tokens, 8), (words, 8))
+    target, counted = torch.randint(words, (tokens,)), torch.arange(tokens) % 5 != 1
+    passes = [logits[counted].log_softmax(1) for logits in F.linear(*exact).chunk(2)]
+    entropies = sum(label_smoothed_nll_loss(each, target[counted], 0.1)[0] for each in passes)
+    kls = sum(F.kl_div(*pair, reduction="sum", log_target=True) for pair in (passes, passes[::-1]))
+    actual = vocabulary_loss(*inputs, target.repeat(2), 0.1, False, ~counted.repeat(2), weight)
+    assert actual.divergence.item() == pytest.approx(kls.item(), rel=0.01)
+    assert_same_function(actual.loss.expand(2), inputs, (entropies + weight * kls).expand(2), exact)
+
+
 def test_vocabulary_loss_of_a_word_whose_probability_underflows():
     features, weight = torch.tensor([[200.0]]), torch.tensor([[1.0], [-1.0]])
     assert vocabulary_loss(features, weight, torch.tensor([1]), 0, False).loss == 400
 
 
-def test_vocabulary_loss_never_holds_all_logits():
+@pytest.mark.parametrize("consistency", [0, 1])
+def test_vocabulary_loss_never_holds_all_logits(consistency):
     class Largest(TorchDispatchMode):
         elements = 0
 
@@ -92,7 +106,8 @@ def test_vocabulary_loss_never_holds_all_logits():
 
     inputs = leaves(torch.float32, (4096, 4), (32_000, 4))[0]
     with Largest() as largest:
-        vocabulary_loss(*inputs, torch.zeros(4096, dtype=torch.int64), 0.1, True).loss.backward()
+        target = torch.zeros(4096, dtype=torch.int64)
+        vocabulary_loss(*inputs, target, 0.1, True, None, consistency).loss.backward()
     assert largest.elements <= 512 * 32_000
 
 

@@ -142,6 +142,7 @@ class OneDevice(TorchDispatchMode):
     "flags",
     [
         "--moe-router cosine --moe-balance-loss load_importance --moe-z-loss-wt 0.1",
+        "--moe-consistency-wt 1",
         "--moe-router hash --moe-capacity-factor 1 --moe-shared-experts 1",
         "--moe-router balanced --moe-eom 0.1 --moe-cmr --cmr-gate-loss-wt 1",
         "--moe-router sigmoid --report-accuracy --moe-expert-groups 2 --activation-fn swiglu",

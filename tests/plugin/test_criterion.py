@@ -2,9 +2,13 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from fairseq import metrics
+from fairseq.criterions.label_smoothed_cross_entropy import label_smoothed_nll_loss
 from torch.testing import assert_close
 
+from fairseq_moe.kernels import hardware
+from tests.support.commands import LM_ARCH
 from tests.support.models import PAD, batch, build, loss_and_gradients
 
 
@@ -70,3 +74,45 @@ def test_layers_collapsed_on_different_experts_score_as_collapsed():
 def test_balance_loss_none_adds_nothing():
     loss, _, log = loss_and_gradients(build("--moe-balance-loss none"), batch())
     assert torch.equal(loss, log["loss"])
+
+
+@pytest.mark.parametrize("keeps_padding", [False, True])
+@pytest.mark.parametrize(
+    "flags",
+    ["--dropout 0.2", "--dropout 0.1 --moe-freq 0", "--moe-eom 0.3", f"{LM_ARCH} --dropout 0.2"],
+)
+def test_consistency_is_the_symmetric_kl_between_two_passes(flags, keeps_padding, monkeypatch):
+    monkeypatch.setattr(hardware, "pays_per_operation", lambda device: keeps_padding)
+    built = build(f"{flags} --label-smoothing 0.1 --moe-gate-loss-wt 0 --moe-consistency-wt 1.5")
+    sample, model = batch(), built.model
+    loss, gradients, log = loss_and_gradients(built, sample)
+
+    model.zero_grad()
+    torch.manual_seed(0)
+    twice = {name: torch.cat([value] * 2) for name, value in built.inputs(sample).items()}
+    logits = model(**twice, score=all_logits, allow_padding=True)[0]
+    real = sample["target"] != PAD
+    p, q = (each[real].log_softmax(1) for each in logits.chunk(2))
+    entropy = sum(label_smoothed_nll_loss(x, sample["target"][real], 0.1)[0] for x in (p, q)) / 2
+    kl = sum(F.kl_div(*pair, reduction="sum", log_target=True) for pair in ((p, q), (q, p))) / 2
+    (entropy + 1.5 * kl).backward()
+
+    assert kl > 1e-3 and loss.item() == pytest.approx((entropy + 1.5 * kl).item(), rel=1e-5)
+    expected = {name: each.grad for name, each in model.named_parameters()}
+    assert_close(gradients, expected, atol=1e-4, rtol=1e-4)
+    assert (log["sample_size"], log["nsentences"]) == (real.sum(), len(real))
+    values, nats = logged(built, log, log), (entropy / real.sum()).item()
+    assert values["loss"] == pytest.approx(nats / math.log(2), abs=1e-3)
+    assert values["moe_consistency"] == pytest.approx((kl / real.sum()).item(), abs=1e-3)
+
+
+def all_logits(output, layer):
+    return output.layout.unpack(layer(output.x))
+
+
+def test_consistency_changes_neither_validation_nor_the_weight_of_the_other_losses():
+    plain, built = (build(f"--moe-z-loss-wt 0.1 --moe-consistency-wt {wt}") for wt in (0, 2))
+    actual, expected = (loss_and_gradients(each, batch())[:2] for each in (built, plain))
+    assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    built.model.eval()
+    assert "moe_consistency" not in loss_and_gradients(built, batch())[2]

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from fairseq_moe import MoEConfig, MoELayer
+from fairseq_moe.kernels import row_losses
 from fairseq_moe.kernels.attention import attend, store
 from fairseq_moe.kernels.fusing import fusing
 from fairseq_moe.kernels.summing import layer_norm
@@ -106,7 +107,11 @@ def check_words(rng, dtype, device, vocabularies=(24, 700)):
             own.copy_(other)
 
 
-CHECKS = check_attention, check_rows, check_experts, check_words
+def check_losses(rng, dtype, device):
+    assert row_losses.agrees(torch.device(device), dtype, rng.choice([3, 300, 2048, 9001]))
+
+
+CHECKS = check_attention, check_rows, check_experts, check_words, check_losses
 
 
 def interpret():

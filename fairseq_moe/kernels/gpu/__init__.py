@@ -1,4 +1,4 @@
-"""Triton kernels for decoding on a GPU: the twins of torch code elsewhere in the package.
+"""Triton kernels for a GPU: the twins of torch code elsewhere in the package.
 
 They compute in fp32, whatever they read and write.
 """

@@ -15,6 +15,7 @@ from fairseq_moe.plugin.freezing import trained_parts
 from fairseq_moe.plugin.hooks.sharded_gradients import check_sharding
 from fairseq_moe.plugin.model import groups_of, has_experts, is_ours
 from fairseq_moe.plugin.statistics import FIRST_LOAD, LOAD
+from fairseq_moe.transformer.dropout import Dropout
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +37,8 @@ def _check_before_training(
         raise SettingError(f"this --arch has no experts for {NAME}; use --arch moe_transformer.")
     if is_ours(model):
         model.refuse_decoding_precision()
+        if isinstance(criterion, MoECriterion) and criterion.settings.moe_consistency_wt:
+            _require_noise(model)
         if model.config.compile:
             _check_compiling(cfg, model)
         if parts := trained_parts(model.flags["moe_train_only"]):
@@ -136,6 +139,15 @@ def _check_criterion(model: Any, criterion: Any) -> None:
             getattr(MoECriterionConfig, name),
         ):
             raise SettingError(f"{flag(name)} does not work {reason}; drop it.")
+
+
+def _require_noise(model: Any) -> None:
+    drops = any(module.p for module in model.modules() if isinstance(module, Dropout))
+    if not (drops or (has_experts(model) and model.config.moe.is_noisy)):
+        raise SettingError(
+            "--moe-consistency-wt compares two passes, which are equal without noise; "
+            "add --dropout 0.1, or drop it."
+        )
 
 
 def _check_compiling(cfg: Any, model: Any) -> None:
