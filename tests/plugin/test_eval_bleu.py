@@ -1,4 +1,4 @@
-"""`--eval-bleu` under the multilingual task."""
+"""`--eval-bleu`, which the multilingual task gains, and which scores plain text."""
 
 import re
 from statistics import mean
@@ -49,6 +49,13 @@ def test_each_direction_scores_as_it_does_alone(prepared, multilingual, alone):
         assert alone[f"loss_{pair}"] == pytest.approx(loss, abs=2e-3)
     assert alone["bleu"] == pytest.approx(scores["mean"]["BLEU"], abs=1e-3) and alone["bleu"] > 0
     assert alone["loss_mean"] == pytest.approx(mean(alone[f"loss_{p}"] for p in PAIRS), abs=2e-3)
+
+
+def test_the_bilingual_task_scores_text_and_not_pieces(prepared, bilingual, tmp_path):
+    flags = f"{BLEU} --lr 1e-12 --max-update 1 --finetune-from-model {bilingual}"
+    logged = figures(train(prepared, tmp_path, flags))["bleu"]
+    flags = f"evaluate {bilingual} --testpref {prepared.parent}/valid --beam 2 --json"
+    assert logged == pytest.approx(tool(flags).json["models"][0]["mean"]["BLEU"], abs=0.01)
 
 
 @pytest.mark.parametrize("sharding", [1, 2])

@@ -36,6 +36,7 @@ def _check_before_training(
         raise SettingError(f"this --arch has no experts for {NAME}; use --arch moe_transformer.")
     if is_ours(model):
         model.refuse_decoding_precision()
+        _score_text_and_not_pieces(task)
         if model.config.compile:
             _check_compiling(cfg, model)
         if parts := trained_parts(model.flags["moe_train_only"]):
@@ -83,6 +84,12 @@ def _update_balance_state(
         for layer, load, first_load in zip(model.moe_layers().values(), *loads, strict=True):
             layer.router.balance.update(load, first_load)
     return reduce(trainer, logging_outputs, sample_size, grad_norm)
+
+
+def _score_text_and_not_pieces(task: Any) -> None:
+    """For the bilingual task's --eval-bleu. `DirectionScorer` does it for the multilingual one."""
+    if getattr(task.cfg, "eval_bleu", False) and getattr(task, "moe_tokeniser", None):
+        task.cfg.eval_bleu_remove_bpe = task.cfg.eval_bleu_remove_bpe or "sentencepiece"
 
 
 def _check_validation_sets(trainer: Any) -> None:
