@@ -50,13 +50,18 @@ def _complete_the_flags(
         )
     peeked, known = _peek(words), {action.dest for action in parser._actions}
     training = "max_update" in known
-    family = _family_of_arch(peeked.arch)
-    if training and family and {"-h", "--help"} & set(words):
+    family, wants_help = _family_of_arch(peeked.arch), {"-h", "--help"} & set(words)
+    if training and family and wants_help:
         # fairseq prints its help before it has looked at --arch.
         family.add_flags(parser.add_argument_group(family.name))
         CRITERION_REGISTRY[criterion.NAME].add_args(parser.add_argument_group(criterion.NAME))
     path = _start_of_training(peeked) if training else _first_model(peeked)
     if (checkpoint := _read_if_ours(path, peeked.arch if training else None)) is None:
+        if training and path and not (peeked.arch or wants_help):  # fairseq's error has no text.
+            raise SettingError(
+                f"{path} is a stock fairseq model, so --arch is needed; give its own, or for a "
+                "transformer --arch moe_transformer --moe-freq 0."
+            )
         return parse(parser, input_args, parse_known, suppress_defaults, modify_parser)
 
     family = family or family_of(checkpoint)

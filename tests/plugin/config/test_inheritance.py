@@ -136,3 +136,11 @@ def test_an_override_that_changes_the_meaning_is_refused(data, trained):
 def test_a_language_with_no_tag_is_refused(multilingual):
     with pytest.raises(SettingError, match="names cs, for which the model has no tag"):
         parse(f"--finetune-from-model {multilingual} --lang-pairs en-cs", "")
+
+
+def test_a_stock_checkpoint_with_no_arch_is_told_which_to_give(data, tmp_path):
+    train(data, tmp_path / "stock", f"{QUICK} 1", STOCK)
+    flags = f"{QUICK} 1 --finetune-from-model {tmp_path}/stock/checkpoint_last.pt"
+    advice = "--arch moe_transformer --moe-freq 0"
+    assert advice in error_of(train(data, tmp_path / "new", flags, CRITERION, check=False))
+    train(data, tmp_path / "new", f"{flags} {advice}", CRITERION)
