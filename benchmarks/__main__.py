@@ -10,7 +10,6 @@ from benchmarks import (
     interfaces,
     large,
     layer,
-    methods,
     operations,
     parallel,
     text_commands,
@@ -31,7 +30,6 @@ PARTS = (
     "engines",
     "decoding",
     "trained",
-    "methods",
     "parallel",
     "interfaces",
     "tools",
@@ -46,7 +44,6 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=training.CASES, help="of the training table")
     parser.add_argument("--plot", type=Path, help="draw the fp32 training cases in this file")
     parser.add_argument("--trained", type=Path, help="also decode with this En-De quality run")
-    parser.add_argument("--data", type=Path, help="also try each method on this data folder")
     parser.add_argument("--model", type=Path, help="also time the text commands with this model")
     parser.add_argument("--testpref", help="and these raw files")
     args = parser.parse_args()
@@ -80,8 +77,6 @@ def main() -> None:
             models = decoding.trained_models(args.trained, Path(folder))
             engines.run_trained(models)
             decoding.run_trained(models)
-    if "methods" in args.only and args.data:
-        methods.run(args.data)
     if "parallel" in args.only:
         parallel.run()
     if "interfaces" in args.only:

@@ -1,4 +1,4 @@
-"""The oracle for every fast path: an MoE layer computed one token at a time."""
+"""An MoE layer computed one token at a time, and helpers that compare outputs and gradients."""
 
 import math
 
