@@ -51,6 +51,14 @@ def one_rank(data, tmp_path_factory):
     return {s: (train(data, f, f"{flags} {SCOPES[s]}"), f) for s, f in folders.items()}
 
 
+def test_sharded_experts_train_with_the_consistency_loss(data, tmp_path):
+    flags = "--dropout 0.2 --moe-consistency-wt 1 --max-update 4 --disable-validation"
+    alone = train(data, tmp_path / "alone", f"{flags} {layout(1, 1)}")
+    shared = train_ranks(data, tmp_path / "shared", 2, f"{flags} {layout(2, 2)}")[0]
+    for key in ("loss", "moe_consistency"):  # Their noise differs.
+        assert shared.series(key) == pytest.approx(alone.series(key), rel=0.1)
+
+
 def every_layout():
     quick = {
         (2, 1, "update", "legacy_ddp"),

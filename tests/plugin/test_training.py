@@ -123,6 +123,15 @@ def test_ema_keeps_every_weight_of_a_pre_norm_model(data, tmp_path, model):
         assert_close(state["extra_state"]["ema"][name], state["model"][name])
 
 
+@pytest.mark.parametrize("flags", ["--fp16 --fp16-init-scale 4", "--checkpoint-activations"])
+def test_the_consistency_loss_pulls_the_two_passes_together(data, tmp_path, flags):
+    flags += " --dropout 0.2 --max-update 25 --moe-consistency-wt"
+    weak, strong = (train(data, tmp_path / wt, f"{flags} {wt}") for wt in ("0.01", "10"))
+    assert strong.series("moe_consistency")[-1] < 0.7 * weak.series("moe_consistency")[-1]
+    assert strong.series("wpb") == train(data, tmp_path / "0", f"{flags} 0").series("wpb")
+    assert "valid_moe_consistency" not in strong.logs("valid")[0]
+
+
 def test_a_stock_criterion_works_without_a_balancing_loss(data, tmp_path):
     flags = "--criterion cross_entropy --moe-balance-loss none --max-update 2 --no-save"
     assert len(train(data, tmp_path, flags).series()) == 2
