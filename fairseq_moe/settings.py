@@ -8,6 +8,7 @@ from fairseq_moe.errors import SettingError, flag, require_at_least, require_cho
 
 SIDES = ("encoder", "decoder")
 PRECISIONS = ("fp32", "fp16", "bf16", "int8")
+REPAIR_STEPS = 1000
 
 
 def placement_flags(side: str, layers: Sequence[int]) -> dict[str, Any]:

@@ -82,12 +82,17 @@ def model_flags(checkpoint: Checkpoint) -> Flags:
 
 
 def load_model(
-    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, flags: Flags | None = None
+    checkpoint: Checkpoint,
+    device: torch.device,
+    dtype: torch.dtype,
+    flags: Flags | None = None,
+    layers_on_disk: bool = False,
 ) -> Transformer:
     """Weights that need no conversion stay mapped from the file. So do all layers that lack room."""
     model = skeleton_for(checkpoint, flags or model_flags(checkpoint), checkpoint.path)
     own: dict[str, Tensor] = model.state_dict(keep_vars=True)
-    left_on_disk = set() if _has_room(model, device, dtype) else set(linear_maps(model))
+    in_memory = not layers_on_disk and has_room(model, device, dtype)
+    left_on_disk = set() if in_memory else set(linear_maps(model))
     for key in {id(tensor): key for key, tensor in own.items()}.values():  # Tied weights once.
         (name, _, part), stored = key.rpartition("."), checkpoint.weights[key]
         module: Any = model.get_submodule(name)
@@ -99,9 +104,12 @@ def load_model(
     return model.requires_grad_(False).to(device, dtype).eval()
 
 
-def _has_room(model: Transformer, device: torch.device, dtype: torch.dtype) -> bool:
-    """A CPU makes a second copy of the weights, and a job may have only part of the machine."""
-    needed = model.parameter_counts()[0] * dtype.itemsize
-    if device.type == "cuda":
-        return needed < 0.8 * torch.cuda.mem_get_info(device)[0]
-    return needed < min(MOST_BYTES, memory_bytes() / 4)
+def has_room(model: Transformer, device: torch.device, dtype: torch.dtype) -> bool:
+    """A CPU makes a second copy of the weights."""
+    needed, room = model.parameter_counts()[0] * dtype.itemsize, usable_bytes(device)
+    return needed < (room if device.type == "cuda" else min(MOST_BYTES, room / 2))
+
+
+def usable_bytes(device: torch.device) -> float:
+    """A job may have only part of the machine."""
+    return 0.8 * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else memory_bytes() / 2

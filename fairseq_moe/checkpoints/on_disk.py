@@ -25,10 +25,26 @@ def mapped(file: IO[bytes]) -> Tensor:
     return torch.frombuffer(pages, dtype=torch.uint8)
 
 
+class Spool:
+    """Like `torch.cat`, one part at a time, into a nameless file in the folder `scratch`."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._file = TemporaryFile(dir=scratch)  # noqa: SIM115
+
+    def add(self, part: Tensor) -> None:
+        self._dtype, self._row_shape = part.dtype, part.shape[1:]
+        self._file.write(part.cpu().reshape(-1).view(torch.uint8).numpy().data)
+
+    def joined(self) -> Tensor:
+        """Call it once, after the last part."""
+        with self._file as file:
+            file.flush()
+            return mapped(file).view(self._dtype).view(-1, *self._row_shape)
+
+
 def stacked(parts: Iterable[Tensor], scratch: Path) -> Tensor:
-    """Like `torch.stack`, one part at a time, into a nameless file in the folder `scratch`."""
-    with TemporaryFile(dir=scratch) as file:
-        for part in parts:
-            file.write(part.reshape(-1).view(torch.uint8).numpy().data)
-        file.flush()
-        return mapped(file).view(part.dtype).view(-1, *part.shape)
+    """Like `torch.stack`, through a `Spool`."""
+    spool = Spool(scratch)
+    for part in parts:
+        spool.add(part[None])
+    return spool.joined()

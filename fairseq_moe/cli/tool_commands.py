@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from fairseq_moe.settings import PRECISIONS
+from fairseq_moe.settings import PRECISIONS, REPAIR_STEPS
 from fairseq_moe.tools.output import require_no_input
 
 Run = Callable[..., Any]
@@ -69,12 +69,20 @@ def add_tool_commands(commands: Any) -> None:
     upcycle.set_defaults(moe_flags=[])
 
     prune = reads_data(
-        command("prune", "keep the experts that matter most", tool("prune", "prune")),
+        command(
+            "prune",
+            "keep the experts that matter most, and repair the model",
+            tool("prune", "prune"),
+        ),
         takes_text=True,
     )
     prune.add_argument("--keep", type=int, required=True, help="experts to keep in each layer")
     help = "in place of --data: raw files, as for prepare"
     prune.add_argument("--validpref", metavar="PREFIX", help=help)
+    help = "raw files to repair on (the train split of --data, or else the validation text)"
+    prune.add_argument("--trainpref", metavar="PREFIX", help=help)
+    help = "steps to fit each layer, and then to distil; 0 only drops experts (%(default)s)"
+    prune.add_argument("--repair-steps", type=int, default=REPAIR_STEPS, metavar="N", help=help)
 
     extend = command("extend", "add languages, and pieces for them", tool("extend", "extend"))
     extend.add_argument("checkpoint", type=Path)

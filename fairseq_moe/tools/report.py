@@ -6,11 +6,12 @@ from pathlib import Path
 from fairseq_moe.report.page import render
 from fairseq_moe.report.usage import LayerUsage
 from fairseq_moe.settings import SIDES
+from fairseq_moe.tools.batches import from_data
 from fairseq_moe.tools.inputs import inputs_of
 from fairseq_moe.tools.inspection import complete_card
 from fairseq_moe.tools.model_settings import read_moe
 from fairseq_moe.tools.output import new_output
-from fairseq_moe.tools.records import from_data, records
+from fairseq_moe.tools.records import records
 
 
 def report(

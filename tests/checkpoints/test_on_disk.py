@@ -43,9 +43,18 @@ def test_a_file_may_be_larger_than_the_memory(tmp_path):
 
 
 def test_raw_text_prunes_as_its_binarised_form_does(prepared, multilingual, tmp_path, monkeypatch):
-    tool(f"prune {multilingual} --data {prepared} --keep 2 --output {tmp_path}/data.pt")
+    tool(
+        f"prune {multilingual} --data {prepared} --keep 2 --repair-steps 0 --output {tmp_path}/data.pt"
+    )
     monkeypatch.setattr(loading, "MOST_BYTES", 0)
-    prune(multilingual, None, 2, tmp_path / "text.pt", validpref=f"{prepared.parent}/valid")
+    prune(
+        multilingual,
+        None,
+        2,
+        tmp_path / "text.pt",
+        validpref=f"{prepared.parent}/valid",
+        repair_steps=0,
+    )
     torch.testing.assert_close(
         *(Checkpoint.read(tmp_path / n).weights for n in ("data.pt", "text.pt"))
     )

@@ -12,6 +12,7 @@ from fairseq_moe.checkpoints.file import Checkpoint
 from fairseq_moe.search import capacity
 from fairseq_moe.tools.prune import prune
 from tests.support import twins
+from tests.support.commands import divergences
 from tests.support.models import batch
 from tests.support.searches import (
     assert_same_hypotheses,
@@ -88,8 +89,18 @@ def test_the_translator_agrees_with_the_cpu(prepared, multilingual, caplog, prec
 def test_prune_keeps_the_experts_that_it_keeps_on_a_cpu(
     prepared, multilingual, tmp_path, monkeypatch
 ):
-    prune(multilingual, prepared, 2, tmp_path / "gpu.pt")
+    prune(multilingual, prepared, 2, tmp_path / "gpu.pt", repair_steps=0)
     monkeypatch.setattr(torch.cuda, "is_available", bool)
-    prune(multilingual, prepared, 2, tmp_path / "cpu.pt")
+    prune(multilingual, prepared, 2, tmp_path / "cpu.pt", repair_steps=0)
     weights = (Checkpoint.read(tmp_path / name).weights for name in ("gpu.pt", "cpu.pt"))
     torch.testing.assert_close(*weights)
+
+
+def test_prune_repairs_as_well_as_on_a_cpu(prepared, multilingual, tmp_path, monkeypatch, capsys):
+    """Rounding steers each step of training, so the weights themselves differ."""
+    prune(multilingual, prepared, 2, tmp_path / "gpu.pt", repair_steps=60)
+    on_gpu = divergences(capsys.readouterr().err)
+    monkeypatch.setattr(torch.cuda, "is_available", bool)
+    prune(multilingual, prepared, 2, tmp_path / "cpu.pt", repair_steps=60)
+    assert on_gpu == pytest.approx(divergences(capsys.readouterr().err), rel=0.3)
+    assert len(on_gpu) == 3 and min(on_gpu) < on_gpu[0] / 2

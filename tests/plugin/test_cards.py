@@ -156,7 +156,7 @@ def test_average_takes_only_what_descends_from_one_run(prepared, bilingual, tmp_
                 state["model"][key] = torch.eye(4, 32)[router_rows]
 
         path = edited(bilingual, tmp_path / name, edit)
-        tool(f"prune {path} --keep 2 --data {prepared} --output {path}.pt")
+        tool(f"prune {path} --keep 2 --repair-steps 2 --data {prepared} --output {path}.pt")
         return f"{path}.pt"
 
     old = edited(bilingual, tmp_path / "old", as_of_0_1_0)

@@ -170,6 +170,11 @@ def refusal(flags, output):
     return line
 
 
+def divergences(output):
+    """Those that `prune` has printed: after dropping, and after each repair."""
+    return list(map(float, re.findall(r"divergence (nan|[\d.]+\d)", output)))
+
+
 def error_of(result):
     """The sentence with which a fairseq command has stopped."""
     last_line = result.output.splitlines()[-1]

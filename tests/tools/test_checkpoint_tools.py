@@ -165,7 +165,9 @@ def test_no_string_from_a_checkpoint_is_evaluated(multilingual_data, tmp_path):
             )
 
     model = edited(tmp_path / "checkpoint_last.pt", tmp_path / "model.pt", plant)
-    tool(f"prune {model} --keep 2 --data {multilingual_data} --output {tmp_path}/pruned.pt")
+    tool(
+        f"prune {model} --keep 2 --repair-steps 2 --data {multilingual_data} --output {tmp_path}/pruned.pt"
+    )
     assert not (tmp_path / "ran").exists()
 
 

@@ -78,7 +78,7 @@ def test_every_command_opens_it(prepared, bilingual, tmp_path, precision):
     for index, command in enumerate(
         (
             f"average {model} {bilingual}",
-            f"prune {model} --keep 3",
+            f"prune {model} --keep 3 --repair-steps 2",
             f"report {model}",
             f"pack {model}",
         )

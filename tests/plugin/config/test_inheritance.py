@@ -54,7 +54,7 @@ def test_an_upcycled_and_a_pruned_model_fine_tune_with_no_model_flags(data, tmp_
     unsaid = train(data, tmp_path / "0", f"--finetune-from-model {dense}", check=False)
     assert "fairseq-moe upcycle" in error_of(unsaid)
     tool(f"upcycle {dense} --moe-expert-count 6 --moe-freq 1 --output {tmp_path}/6.pt")
-    tool(f"prune {tmp_path}/6.pt --keep 3 --data {data} --output {tmp_path}/3.pt")
+    tool(f"prune {tmp_path}/6.pt --keep 3 --repair-steps 2 --data {data} --output {tmp_path}/3.pt")
     for count in (6, 3):
         start = f"--finetune-from-model {tmp_path}/{count}.pt {QUICK} 1"
         train(data, tmp_path / str(count), start, CRITERION)

@@ -1,0 +1,1 @@
+"""Teaches a pruned model to act like the whole one again."""
