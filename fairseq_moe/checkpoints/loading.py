@@ -112,4 +112,7 @@ def has_room(model: Transformer, device: torch.device, dtype: torch.dtype) -> bo
 
 def usable_bytes(device: torch.device) -> float:
     """A job may have only part of the machine."""
-    return 0.8 * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else memory_bytes() / 2
+    if device.type != "cuda":
+        return memory_bytes() / 2
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return 0.8 * (torch.cuda.mem_get_info(device)[0] + cached)

@@ -14,7 +14,6 @@ from fairseq_moe.tools.batches import RawCorpus, Sentence, length_limits, senten
 from fairseq_moe.tools.inspection import language_pairs, open_task
 
 MOST_LINES = 250_000  # Raw text cannot be read at random, so the sample is from its start.
-COLLATED_AT_ONCE = 64
 SWAPPED_SHARE = 0.15
 ENDS = 2  # The tokens at each end of a sentence that may be markers or language tags.
 
@@ -31,10 +30,10 @@ def sample_of_data(
         task = open_task(checkpoint, data, language)
         task.load_dataset(split)
         dataset = task.dataset(split)
-        order = _order(len(dataset), tokens, random)
-        for start in range(0, len(order), COLLATED_AT_ONCE):
-            sample = dataset.collater([dataset[i] for i in order[start : start + COLLATED_AT_ONCE]])
-            yield from (each for each in sentences_in(sample, language, split) if each.fits(limits))
+        for index in _order(len(dataset), tokens, random):
+            (sentence,) = sentences_in(dataset.collater([dataset[index]]), language, split)
+            if sentence.fits(limits):
+                yield sentence
 
     return _mixed([drawn(language) for language in languages], tokens)
 
