@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--cases", nargs="+", choices=training.CASES, help="of the training table")
     parser.add_argument("--plot", type=Path, help="draw the fp32 training cases in this file")
-    parser.add_argument("--trained", type=Path, help="also decode with this En-De quality run")
+    parser.add_argument("--trained", type=Path, help="a folder with data-bin, moe.pt and dense.pt")
     parser.add_argument("--model", type=Path, help="also time the text commands with this model")
     parser.add_argument("--testpref", help="and these raw files")
     args = parser.parse_args()

@@ -123,7 +123,7 @@ def run() -> None:
 
 
 def trained_models(run: Path, folder: Path) -> Models:
-    """Those that the English to German recipe left in `run`, and its validation set."""
+    """A tiny English to German model and its dense twin, from `run`, and their validation set."""
     data = shutil.copytree(run / "data-bin", folder / "data")
     # An update too small to change a weight turns the dense twin into a stock checkpoint.
     stock = f"""{training.SYSTEMS["stock dense"]} --share-all-embeddings

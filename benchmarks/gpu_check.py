@@ -104,7 +104,7 @@ def _rehearse() -> None:
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--trained", type=Path, help="also decode with this En-De quality run")
+    parser.add_argument("--trained", type=Path, help="a folder with data-bin, moe.pt and dense.pt")
     parser.add_argument("--rehearse", action="store_true", help="only try it, tiny, on a CPU")
     args = parser.parse_args()
     if args.rehearse:

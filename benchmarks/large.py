@@ -31,7 +31,7 @@ COMMANDS = {
     f"translate fp32.pt {TRANSLATE}": None,
     "pack fp32.pt --precision bf16 --output bf16.pt": "fp32.pt",
     f"translate bf16.pt {TRANSLATE}": None,
-    f"prune bf16.pt --validpref text --lang-pair {PAIR} --keep 16 --output pruned.pt": None,
+    f"prune bf16.pt --validpref text --lang-pair {PAIR} --keep 16 --repair-steps 0 --output pruned.pt": None,
 }
 
 

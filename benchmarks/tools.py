@@ -43,7 +43,8 @@ def _commands(root: Path, scale: int) -> dict[str, str]:
         "pack to int8, 8 experts": f"pack {large} {data} --precision int8 --output {root}/packed.pt",
         "export, 8 experts": f"export {large} {data} --output {root}/exported",
         "import, 8 experts": f"import {root}/exported {data} --output {root}/imported.pt",
-        "prune, 1,000 sentences": f"prune {small} {data} --keep 6 --output {root}/pruned.pt",
+        "prune without repair, 1,000 sentences": f"""prune {small} {data} --keep 6
+            --repair-steps 0 --output {root}/pruned.pt""",
         "report, 1,000 sentences": f"report {small} {data} --output {root}/report.html",
     }
 

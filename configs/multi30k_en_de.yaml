@@ -1,5 +1,5 @@
 # @package _group_
-# Multi30k English to German. `make quality` runs it beside its dense twin.
+# Multi30k English to German. `make quality` runs it beside its dense baseline.
 
 hydra:
   run:
@@ -20,6 +20,7 @@ dataset:
 
 model:
   _name: moe_transformer_tiny
+  encoder_ffn_embed_dim: 256
   moe_expert_count: 8
   moe_freq: 2
   moe_top_k: 2

@@ -1,5 +1,5 @@
 # @package _group_
-# Multi30k English to German, French and Czech. `make quality` runs it beside its dense twin.
+# Multi30k in all twelve directions. `make quality` runs it beside its dense baseline.
 
 hydra:
   run:
@@ -14,7 +14,7 @@ common:
 task:
   _name: translation_multi_simple_epoch
   data: ???
-  lang_pairs: en-de,en-fr,en-cs
+  lang_pairs: en-de,en-fr,en-cs,de-en,de-fr,de-cs,fr-en,fr-de,fr-cs,cs-en,cs-de,cs-fr
   encoder_langtok: tgt
   decoder_langtok: true
   source_lang: null  # from_pretrained sets these two
@@ -25,11 +25,11 @@ dataset:
 
 model:
   _name: moe_transformer_tiny
-  moe_expert_count: 8
+  encoder_ffn_embed_dim: 256
+  moe_expert_count: 16
   moe_freq: 1
   moe_top_k: 2
-  moe_eom: 0.1
-  dropout: 0.15
+  dropout: 0.05
   share_all_embeddings: true
   encoder_normalize_before: true
   decoder_normalize_before: true
@@ -46,12 +46,12 @@ optimizer:
 
 lr_scheduler:
   _name: polynomial_decay
-  warmup_updates: 600
+  warmup_updates: 500
 
 optimization:
   lr: [0.005]
-  max_update: 4500
+  max_update: 4000
   clip_norm: 1.0
 
 checkpoint:
-  keep_last_epochs: 1
+  no_epoch_checkpoints: true

@@ -12,13 +12,17 @@ from threading import Thread
 
 import pytest
 import torch
+import yaml
 
 from benchmarks import quality
+from benchmarks.experiment import RECIPES
 from benchmarks.multi30k import Corpus
 from fairseq_moe.checkpoints.file import Checkpoint
 from fairseq_moe.cli.grammar import corpus as sentences
-from fairseq_moe.errors import InputError
+from fairseq_moe.cli.paths import CONFIG_DIR
+from fairseq_moe.errors import InputError, flag
 from tests.support.commands import hydra_train
+from tests.support.models import build
 
 SMALL = """+model.encoder_layers=2 +model.decoder_layers=2 +model.encoder_embed_dim=32
     dataset.max_tokens=400 lr_scheduler.warmup_updates=10 common.log_interval=20"""
@@ -76,11 +80,12 @@ def test_a_folder_may_name_its_files_differently(corpus, tmp_path):
     assert contents(tmp_path / "copy") == published
 
 
-@pytest.mark.parametrize("name", quality.RECIPES)
+@pytest.mark.parametrize("name", RECIPES)
 def test_each_recipe_trains_and_its_parameters_are_counted(name, request, tmp_path):
-    multilingual = len(quality.RECIPES[name].targets) > 1
+    multilingual = len(RECIPES[name].pairs) > 1
     data = request.getfixturevalue("multilingual_data" if multilingual else "data")
-    hydra_train(data, tmp_path, name, f"{SMALL} optimization.max_update=11")
+    pairs = "task.lang_pairs=\\'en-de,en-fr\\'" if multilingual else ""
+    hydra_train(data, tmp_path, name, f"{SMALL} {pairs} optimization.max_update=11")
     path = tmp_path / "checkpoint_last.pt"
     checkpoint = Checkpoint.read(path)
     learnt = [w for key, w in checkpoint.weights.items() if key.endswith((".weight", ".bias"))]
@@ -91,24 +96,40 @@ def test_each_recipe_trains_and_its_parameters_are_counted(name, request, tmp_pa
     assert quality.count_parameters(path, data) == (total, total - idle)
 
 
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_baseline_has_the_active_parameters_of_the_moe_model(name):
+    settings = yaml.safe_load((CONFIG_DIR / f"{name}.yaml").read_text())["model"]
+    arch = settings.pop("_name")
+    flags = " ".join(
+        flag(key) + f" {value}" * (value is not True) for key, value in settings.items()
+    )
+    dense = [f"--{word[6:].replace('_', '-')}" for word in RECIPES[name].baseline.split()]
+    moe, baseline = (
+        build(f"{flags} {more}", f"--arch {arch}").model.parameter_counts()[1]
+        for more in ("", f"{' '.join(dense)} --moe-freq 0")
+    )
+    assert moe <= baseline < 1.01 * moe
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", quality.RECIPES)
+@pytest.mark.parametrize("name", RECIPES)
 def test_the_command_from_download_to_scores(name, corpus, tmp_path, monkeypatch, capsys):
-    monkeypatch.setitem(quality.RECIPES, name, replace(quality.RECIPES[name], corpus=corpus))
+    monkeypatch.setitem(RECIPES, name, replace(RECIPES[name], corpus=corpus))
     arguments = ["quality", name, "--work-dir", str(tmp_path / "my runs"), *SMALL.split()]
 
     def scores(*overrides):
         monkeypatch.setattr(sys, "argv", [*arguments, *overrides])
         quality.main()
-        return re.findall(r"\| en-(\w+) \| ([\d.]+) \| ([\d.]+)", capsys.readouterr().out)
+        return re.findall(r"\| (\w+-\w+) \| ([\d.]+) \| ([\d.]+)", capsys.readouterr().out)
 
-    with pytest.raises(SystemExit, match=r"moe\.log"):  # At once, though the twin could go on.
+    with pytest.raises(SystemExit, match=r"moe\.log"):  # At once, though the baseline could go on.
         scores(
             "+model.moe_router=expert_choice", "dataset.max_tokens=40000", "checkpoint.no_save=true"
         )
-    overrides = "optimization.max_update=500", "+model.encoder_moe_freq=1", "model.dropout=0"
+    overrides = ["optimization.max_update=500", "+model.encoder_moe_freq=1", "model.dropout=0"]
+    overrides += ["checkpoint.no_epoch_checkpoints=false"]
     first = scores(*overrides)
-    assert [row[0] for row in first] == list(quality.RECIPES[name].targets)
+    assert [row[0] for row in first] == list(map("-".join, RECIPES[name].pairs))
     assert all(float(score) > 10 for row in first for score in row[1:])  # Shuffled, about 1.
     folder = tmp_path / "my runs" / name
     assert not Checkpoint.read(folder / "dense.pt").moe_layers
