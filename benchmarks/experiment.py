@@ -36,12 +36,12 @@ class Recipe:
 
 RECIPES = {
     "multi30k_en_de": Recipe(
-        multi30k.SEGMENTED, (("en", "de"),), "model.encoder_ffn_embed_dim=392", segmented=True
+        multi30k.SEGMENTED, (("en", "de"),), "+model.encoder_ffn_embed_dim=392", segmented=True
     ),
     "multi30k_multilingual": Recipe(
         multi30k.RAW,
         tuple(permutations(("en", "de", "fr", "cs"), 2)),
-        "model.encoder_ffn_embed_dim=528",
+        "+model.encoder_ffn_embed_dim=528",
     ),
 }
 SEGMENTED_SEARCH = "--beam 5 --lenpen 2 --max-len-a 2 --max-len-b 10 --batch-size 128 --remove-bpe"

@@ -20,7 +20,6 @@ dataset:
 
 model:
   _name: moe_transformer_tiny
-  encoder_ffn_embed_dim: 256
   moe_expert_count: 8
   moe_freq: 2
   moe_top_k: 2

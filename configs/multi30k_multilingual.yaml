@@ -25,10 +25,10 @@ dataset:
 
 model:
   _name: moe_transformer_tiny
-  encoder_ffn_embed_dim: 256
   moe_expert_count: 16
   moe_freq: 1
   moe_top_k: 2
+  moe_eom: 0.0
   dropout: 0.05
   share_all_embeddings: true
   encoder_normalize_before: true

@@ -38,14 +38,11 @@ def vocabulary_loss(
 ) -> VocabularyLoss:
     """(T, D), (V, D), (T). As in fairseq, each other word gets smoothing / (V - 1).
 
-    `ignored` (T) is true for the rows that do not count. With `consistency`, the second half of
-    the rows are the partners of the first, and the loss gains that weight of the `divergence`.
+    `ignored` (T) is true for the rows that do not count. With `consistency`, rows 2n and 2n + 1
+    are partners, and the loss gains that weight of the `divergence`.
     """
     if ignored is not None:  # A row of zeros gives the weights no gradient.
         features = features.masked_fill(ignored[:, None], 0)
-    if consistency:  # Partners must share a chunk.
-        features, target = _interleaved(features), _interleaved(target)
-        ignored = None if ignored is None else _interleaved(ignored)
     floor = smoothing / (len(weight) - 1)
     wanted = Wanted(1 - smoothing - floor, consistency, count_correct, torch.is_grad_enabled())
     with operands(features, weight) as cast:
@@ -53,10 +50,6 @@ def vocabulary_loss(
             *cast, target, ignored, floor, wanted
         )
     return VocabularyLoss(loss, nll_loss, correct.long() if count_correct else None, divergence)
-
-
-def _interleaved(rows: Tensor) -> Tensor:
-    return rows.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1)
 
 
 def bias_as_column(features: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:

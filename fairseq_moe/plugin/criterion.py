@@ -20,10 +20,12 @@ from fairseq_moe.moe.losses import balance_loss, budget_loss, z_loss
 from fairseq_moe.plugin.model import has_experts
 from fairseq_moe.plugin.statistics import log_statistics, routing_statistics
 from fairseq_moe.settings import check_limits, setting
+from fairseq_moe.transformer.layout import Layout
 from fairseq_moe.transformer.stack import StackOutput
 
 NAME = "moe_label_smoothed_cross_entropy"
 CONSISTENCY = "moe_consistency"
+AVERAGED_OVER_PASSES = {"loss", "nll_loss", "n_correct", "total", CONSISTENCY}
 
 
 @dataclass
@@ -65,7 +67,7 @@ class MoECriterion(LabelSmoothedCrossEntropyCriterion):
 
         # Two copies in one batch draw their own noise, and take no more operations than one.
         loss, sample_size, log = self._loss(model, _twice(sample), self.settings.moe_consistency_wt)
-        log |= {key: log[key] / 2 for key in ("loss", "nll_loss", CONSISTENCY)}
+        log |= {key: log[key] / 2 for key in AVERAGED_OVER_PASSES & log.keys()}
         log |= {key: log[key] // 2 for key in ("ntokens", "nsentences", "sample_size")}
         return loss / 2, sample_size // 2, log
 
@@ -114,13 +116,15 @@ class MoECriterion(LabelSmoothedCrossEntropyCriterion):
     def _score(
         self, sample: dict[str, Any], consistency: float, output: StackOutput, layer: nn.Linear
     ) -> VocabularyLoss:
-        target, pack, ignored = sample["target"], output.layout.pack, None
+        target, layout, ignored = sample["target"], output.layout, None
+        rows = _partners_together(layout, target.device) if consistency else slice(None)
         # Each row predicts a word, unless it is padding, or a prefix or the dataset exempts it.
         if self.ignore_prefix_size or len(output.x) != sample["ntokens"]:
-            ignored = pack(~self._counted(target))
-        operands = bias_as_column(output.x, layer.weight, layer.bias)
+            ignored = layout.pack(~self._counted(target))[rows]
+        operands = bias_as_column(output.x[rows], layer.weight, layer.bias)
+        words = layout.pack(target)[rows]
         return vocabulary_loss(
-            *operands, pack(target), self.eps, self.report_accuracy, ignored, consistency
+            *operands, words, self.eps, self.report_accuracy, ignored, consistency
         )
 
     def _counted(self, target: Tensor) -> Tensor:
@@ -139,11 +143,19 @@ class MoECriterion(LabelSmoothedCrossEntropyCriterion):
 
 
 def _twice(sample: dict[str, Any]) -> dict[str, Any]:
+    """Each sentence is followed by its copy, so that a full expert drops tokens of both alike."""
+
     def doubled(value: Any) -> Any:
-        return torch.cat((value, value)) if torch.is_tensor(value) else value
+        return torch.stack((value, value), 1).flatten(0, 1) if torch.is_tensor(value) else value
 
     return {
         "net_input": {name: doubled(value) for name, value in sample["net_input"].items()},
         "target": doubled(sample["target"]),
         "ntokens": 2 * sample["ntokens"],
     }
+
+
+def _partners_together(layout: Layout, device: torch.device) -> Tensor:
+    """An order of the rows of a batch from `_twice`, in which each token is followed by its copy."""
+    originals_first = (layout.sentence_of_token(device) % 2).argsort(stable=True)
+    return originals_first.view(2, -1).T.flatten()

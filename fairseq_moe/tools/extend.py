@@ -53,7 +53,7 @@ def extend(
         model.card = _with_languages(model.card, names, learnt).edited(f"extended with {names}")
         _forget_the_old_vocabulary(model)
         model.write(draft, int8_if_it_is(checkpoint))
-    print(f"{output}: {len(coders.dictionaries.target):,} words, and {len(new[1]):,} new ones")
+    print(f"{output}: {len(coders.dictionaries.target):,} old pieces, and {len(new[1]):,} new ones")
 
 
 def _require_new(card: Card, names: list[str], has_text: bool, like: str | None) -> None:

@@ -56,7 +56,7 @@ def _require_replaceable(target: Path, force: bool, folder: bool) -> None:
         )
     empty = folder and all(path.name.startswith(DRAFT) for path in target.iterdir())
     if not (force or empty):
-        raise InputError(f"{target} exists; add --force to replace it.")
+        raise InputError(f"{target} exists; choose another name, or add --force to replace it.")
 
 
 @contextmanager

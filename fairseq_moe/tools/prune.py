@@ -53,6 +53,11 @@ def prune(
         moe = config_of(model, complete_flags(model), checkpoint).moe
         _require_prunable(moe, keep)
         complete_card(model, data, pair=lang_pair)
+        if trainpref and data and not (model.has_encoder and model.card.tokeniser):
+            raise SettingError(
+                "--trainpref needs a translation model with a SentencePiece tokeniser; "
+                "drop it, to repair on --data."
+            )
         batches = (
             from_data(model, data, subset, lang_pair)
             if data

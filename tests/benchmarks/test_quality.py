@@ -103,7 +103,10 @@ def test_the_baseline_has_the_active_parameters_of_the_moe_model(name):
     flags = " ".join(
         flag(key) + f" {value}" * (value is not True) for key, value in settings.items()
     )
-    dense = [f"--{word[6:].replace('_', '-')}" for word in RECIPES[name].baseline.split()]
+    dense = [
+        f"--{word.removeprefix('+model.').replace('_', '-')}"
+        for word in RECIPES[name].baseline.split()
+    ]
     moe, baseline = (
         build(f"{flags} {more}", f"--arch {arch}").model.parameter_counts()[1]
         for more in ("", f"{' '.join(dense)} --moe-freq 0")

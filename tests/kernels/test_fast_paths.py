@@ -81,10 +81,13 @@ def test_vocabulary_loss(processor, dtype, tokens, words, smoothing):
 def test_vocabulary_loss_with_consistency(processor, dtype, tokens, words, weight):
     inputs, exact = leaves(dtype, (2 * tokens, 8), (words, 8))
     target, counted = torch.randint(words, (tokens,)), torch.arange(tokens) % 5 != 1
-    passes = [logits[counted].log_softmax(1) for logits in F.linear(*exact).chunk(2)]
+    passes = [
+        logits[counted].log_softmax(1) for logits in F.linear(*exact).view(-1, 2, words).unbind(1)
+    ]
     entropies = sum(label_smoothed_nll_loss(each, target[counted], 0.1)[0] for each in passes)
     kls = sum(F.kl_div(*pair, reduction="sum", log_target=True) for pair in (passes, passes[::-1]))
-    actual = vocabulary_loss(*inputs, target.repeat(2), 0.1, False, ~counted.repeat(2), weight)
+    target, counted = target.repeat_interleave(2), counted.repeat_interleave(2)
+    actual = vocabulary_loss(*inputs, target, 0.1, False, ~counted, weight)
     assert actual.divergence.item() == pytest.approx(kls.item(), rel=0.01)
     assert_same_function(actual.loss.expand(2), inputs, (entropies + weight * kls).expand(2), exact)
 

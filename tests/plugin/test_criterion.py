@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from fairseq_moe.kernels import hardware
 from tests.support.commands import LM_ARCH
-from tests.support.models import PAD, batch, build, loss_and_gradients
+from tests.support.models import PAD, batch, build, loss_and_gradients, sentences
 
 
 def logged(built, *logs):
@@ -89,10 +89,10 @@ def test_consistency_is_the_symmetric_kl_between_two_passes(flags, keeps_padding
 
     model.zero_grad()
     torch.manual_seed(0)
-    twice = {name: torch.cat([value] * 2) for name, value in built.inputs(sample).items()}
+    twice = {name: value.repeat_interleave(2, 0) for name, value in built.inputs(sample).items()}
     logits = model(**twice, score=all_logits, allow_padding=True)[0]
     real = sample["target"] != PAD
-    p, q = (each[real].log_softmax(1) for each in logits.chunk(2))
+    p, q = (each[real].log_softmax(1) for each in (logits[::2], logits[1::2]))
     entropy = sum(label_smoothed_nll_loss(x, sample["target"][real], 0.1)[0] for x in (p, q)) / 2
     kl = sum(F.kl_div(*pair, reduction="sum", log_target=True) for pair in ((p, q), (q, p))) / 2
     (entropy + 1.5 * kl).backward()
@@ -111,8 +111,23 @@ def all_logits(output, layer):
 
 
 def test_consistency_changes_neither_validation_nor_the_weight_of_the_other_losses():
-    plain, built = (build(f"--moe-z-loss-wt 0.1 --moe-consistency-wt {wt}") for wt in (0, 2))
-    actual, expected = (loss_and_gradients(each, batch())[:2] for each in (built, plain))
-    assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    flags = "--moe-z-loss-wt 0.1 --report-accuracy --moe-consistency-wt"
+    plain, built = build(f"{flags} 0"), build(f"{flags} 2")
+    actual, expected = (loss_and_gradients(each, batch()) for each in (built, plain))
+    assert_close(actual[:2], expected[:2], atol=1e-4, rtol=1e-4)
+    assert all(actual[2][key] == expected[2][key] for key in ("total", "n_correct", "ntokens"))
     built.model.eval()
     assert "moe_consistency" not in loss_and_gradients(built, batch())[2]
+
+
+def test_a_capacity_drops_as_many_tokens_in_both_passes():
+    built = build("--moe-top1-expert --moe-capacity-factor 0.8 --moe-consistency-wt 1")
+    seen = []
+    built.model.decoder.layers[1].moe_layer.register_forward_hook(
+        lambda _, __, named, result: seen.extend((named["hints"].sentences, result[1])),
+        with_kwargs=True,
+    )
+    loss_and_gradients(built, batch(sentences(100)))
+    copy, dropped = seen[0] % 2 == 1, (seen[1].assignments != seen[1].choices).float()
+    assert dropped[copy].mean() > 0.15
+    assert dropped[copy].mean().item() == pytest.approx(dropped[~copy].mean().item(), abs=0.02)

@@ -203,6 +203,18 @@ def test_bad_flags_get_one_sentence(prepared, multilingual, tmp_path):
     assert "is an input" in refusal(flags, prepared.parent / "train.fr")
 
 
+def test_a_train_split_that_cannot_be_read_gives_way_to_the_subset(prepared, bilingual, tmp_path):
+    data = shutil.copytree(prepared, tmp_path / "data", ignore=shutil.ignore_patterns("train*.bin"))
+    (data / "train.en-de.en.gz").touch(), (data / "train.en-de.de.gz").touch()
+    flags = f"--data {data} --keep 2 --repair-steps 2 --output {tmp_path}/small.pt"
+    assert len(divergences(tool(f"prune {bilingual} {flags}").output)) == 3
+
+
+def test_raw_training_text_needs_a_tokeniser(data, trained, tmp_path):
+    flags = f"prune {trained} --data {data} --trainpref {data.parent}/train --keep 2 --output"
+    assert "--trainpref needs" in refusal(flags, tmp_path / "small.pt")
+
+
 def test_the_sample_mixes_directions_evenly_and_reads_only_the_start(
     prepared, multilingual, tmp_path, monkeypatch
 ):

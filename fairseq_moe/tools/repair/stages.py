@@ -66,7 +66,7 @@ class Judge:
         self._tokens = sum(len(sentence.previous) for sentence in held_back)
         self._expected = list(map(partial(features, open_model(whole)), self._batches))
         self.best, self.divergence = pruned, self._divergence_of(pruned)
-        _say(f"experts dropped: divergence {self.divergence:.4f} from the whole model")
+        _say(f"after dropping experts: divergence {self.divergence:.4f} from the original model")
 
     def consider(self, stage: str, new: Weights) -> None:
         candidate = replace(self.best, weights=self.best.weights | new)
@@ -110,6 +110,7 @@ def repaired(
     held_back = held_back_of(sentences)
     judge = Judge(pruned, whole, held_back, layers_on_disk=not room.to_load)
     if judge.divergence < ROUNDING_ERROR:
+        _say("note: the predictions have not changed, so there is nothing to repair.")
         return pruned
     sentences = filled_up(sentences[len(held_back) :], tokens_for(steps))
     as_stored = partial(_as_stored, old=pruned.weights, precision=precision, scratch=scratch)
@@ -121,12 +122,12 @@ def repaired(
     fitted: Weights = {}
     for name in tqdm(list(examples), "fitting layers", disable=None):
         fitted |= as_stored(fitted_layer(pruned, name, examples.pop(name), steps, device))
-    judge.consider("layers fitted", fitted)
+    judge.consider("after fitting the layers", fitted)
 
     if room.to_distil:
         batches = alike_in_length(sentences, whole, STEP_TOKENS)
         new = distilled(open_model(judge.best), open_model(whole), batches, steps)
-        judge.consider("distilled", as_stored(new))
+        judge.consider("after distilling", as_stored(new))
     return judge.best
 
 

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache
-from glob import escape
 from itertools import chain, cycle, islice
 from pathlib import Path
 from random import Random
@@ -90,11 +89,14 @@ def filled_up(sentences: list[Sentence], tokens: int) -> list[Sentence]:
 
 
 def _has_training_text(data: Path, language: str) -> bool:
+    def is_binarised(name: str) -> bool:
+        return all((data / f"{name}.{suffix}").is_file() for suffix in ("idx", "bin"))
+
     if "-" not in language:  # A language model's files name no language.
-        return (data / "train").is_file() or (data / "train.bin").is_file()
+        return is_binarised("train")
     sides = language.split("-", 1)
     return any(
-        all(any(data.glob(escape(f"train.{pair}.{side}") + "*")) for side in sides)
+        all(is_binarised(f"train.{pair}.{side}") for side in sides)
         for pair in (language, "-".join(reversed(sides)))
     )
 
