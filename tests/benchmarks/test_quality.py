@@ -129,7 +129,12 @@ def test_the_command_from_download_to_scores(name, corpus, tmp_path, monkeypatch
         scores(
             "+model.moe_router=expert_choice", "dataset.max_tokens=40000", "checkpoint.no_save=true"
         )
-    overrides = ["optimization.max_update=500", "+model.encoder_moe_freq=1", "model.dropout=0"]
+    updates = max(500, 170 * len(RECIPES[name].pairs))
+    overrides = [
+        f"optimization.max_update={updates}",
+        "+model.encoder_moe_freq=1",
+        "model.dropout=0",
+    ]
     overrides += ["checkpoint.no_epoch_checkpoints=false"]
     first = scores(*overrides)
     assert [row[0] for row in first] == list(map("-".join, RECIPES[name].pairs))
