@@ -1,12 +1,10 @@
 """The Triton kernels and the plain loop as torch operators. Triton is imported on first use."""
 
-from importlib import import_module
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from fairseq_moe.kernels.operators import operator
+from fairseq_moe.kernels.operators import launcher, operator
 
 PRODUCT = "(Tensor x, Tensor? index, Tensor right, Tensor? bias, Tensor ends) -> Tensor"
 GRADIENTS = "(Tensor grad, Tensor x, Tensor? index, Tensor ends) -> (Tensor, Tensor)"
@@ -17,12 +15,7 @@ class Operators:
 
     def __init__(self, module: str) -> None:
         def register(name: str, signature: str, shapes: Any) -> Any:
-            def launch(*arguments: Any) -> Any:
-                function = getattr(import_module(f"fairseq_moe.kernels.{module}"), name)
-                with torch.cuda.device_of(arguments[0]):  # Triton launches on the current device.
-                    return function(*arguments)
-
-            return operator(f"{module}_{name}{signature}", launch, shapes)
+            return operator(f"{module}_{name}{signature}", launcher(module, name), shapes)
 
         self.product = register("product", PRODUCT, _shape_of_product)
         self.gradients = register("gradients", GRADIENTS, _shapes_of_gradients)

@@ -1,15 +1,14 @@
 """From a chunk of logits to each row's losses, and in their place the gradient."""
 
 from functools import cache, partial
-from importlib import import_module
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fairseq_moe.kernels import hardware
-from fairseq_moe.kernels.operators import operator
+from fairseq_moe.kernels.operators import launcher, operator
 from fairseq_moe.kernels.trial import passes_trial
 
 
@@ -73,15 +72,10 @@ class RowLosses:
         return self._buffers[name][: len(like)]
 
 
-def _launch(logits: Tensor, *arguments: Any) -> None:
-    with torch.cuda.device_of(logits):  # Triton launches on the current device.
-        import_module("fairseq_moe.kernels.gpu.row_losses").row_losses(logits, *arguments)
-
-
 _fused = operator(
     "row_losses(Tensor(a!) logits, Tensor words, Tensor(b!) out, float confidence,"
     " float consistency, bool count_correct, bool with_gradient) -> ()",
-    _launch,
+    launcher("gpu.row_losses", "row_losses"),
     lambda *_: None,
 )
 

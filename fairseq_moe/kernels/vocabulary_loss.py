@@ -112,7 +112,9 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx.mark_non_differentiable(nll_loss, correct, divergence)
         ctx.set_materialize_grads(False)
         loss = wanted.confidence * nll_loss + floor * uniform_loss
-        return loss.add_(divergence, alpha=wanted.consistency), nll_loss, correct, divergence
+        if wanted.consistency:
+            loss.add_(divergence, alpha=wanted.consistency)
+        return loss, nll_loss, correct, divergence
 
     @staticmethod
     @once_differentiable
